@@ -1,0 +1,1 @@
+"""Turns speculative decoding in SGLang off as load rises, and back on as it falls."""

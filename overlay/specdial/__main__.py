@@ -1,0 +1,5 @@
+import sys
+
+from specdial.cli import main
+
+sys.exit(main())

@@ -1,0 +1,34 @@
+"""The `specdial` command."""
+
+import argparse
+import importlib
+import sys
+
+from specdial.errors import SpecdialError
+
+# Each module has `add_arguments(parser)` and `run(args)`. Only the chosen one is imported, so
+# that apply-patches needs nothing but the standard library.
+COMMANDS = {
+    "apply-patches": ("specdial.patching.command", "patch SGLang, check it, or revert it"),
+    "refresh-patches": ("specdial.patching.refresh", "regenerate a series from an edited tree"),
+}
+
+
+def main(argv: list[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    overview = argparse.ArgumentParser(prog="specdial")
+    commands = overview.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, (_, summary) in COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    name = overview.parse_args(argv[:1]).command
+
+    module = importlib.import_module(COMMANDS[name][0])
+    parser = argparse.ArgumentParser(f"specdial {name}", description=module.__doc__, allow_abbrev=False)
+    module.add_arguments(parser)
+    try:
+        return int(module.run(parser.parse_args(argv[1:])))
+    except SpecdialError as error:
+        print(f"specdial: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130

@@ -1,0 +1,85 @@
+"""An SGLang server on loopback that never outlives its owner."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from specdial.errors import SpecdialError
+from specdial.harness.client import Client, RequestError
+
+# Idle schedulers spin and OpenMP threads wait busily, so servers that share cores need these.
+CPU_FLAGS = ("--device", "cpu", "--sleep-on-idle")
+CPU_ENVIRONMENT = {"SPECDIAL_CPU": "1", "OMP_NUM_THREADS": "1"}
+
+# Ends the whole process group once the owner's end of a pipe closes, even if it was killed.
+_WATCHDOG = 'exec 3<&0; (read -r _ <&3; kill -KILL 0) & exec "$@" </dev/null 3<&-'
+
+
+def free_port() -> int:
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return int(listener.getsockname()[1])
+
+
+class Server(Client):
+    """Starts at once, so that several can load together. Call `wait` before the first request."""
+
+    def __init__(
+        self,
+        flags: Sequence[object],
+        environment: Mapping[str, str] | None = None,
+        launcher: Sequence[object] = (sys.executable, "-m", "sglang.launch_server"),
+    ) -> None:
+        port = free_port()
+        super().__init__(f"http://127.0.0.1:{port}")
+        self._folder = tempfile.TemporaryDirectory(prefix="specdial-server-")
+        self.folder = Path(self._folder.name)
+        command = [*map(str, (*launcher, *flags)), "--host", "127.0.0.1", "--port", str(port)]
+        with (self.folder / "log").open("wb") as log:
+            self.process = subprocess.Popen(
+                ["sh", "-c", _WATCHDOG, "sh", *command],
+                # Its sockets and rendezvous files then go when the folder does.
+                env={**os.environ, "TMPDIR": str(self.folder), **(environment or {})},
+                stdin=subprocess.PIPE,
+                stdout=log,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+
+    @property
+    def log(self) -> str:
+        return (self.folder / "log").read_text(errors="replace")
+
+    def wait(self, timeout: float = 900) -> None:
+        deadline = time.monotonic() + timeout
+        while self.process.poll() is None and time.monotonic() < deadline:
+            with contextlib.suppress(OSError, RequestError):
+                self.call("/health")
+                return
+            time.sleep(0.2)
+        outcome = "stopped" if self.process.poll() is not None else f"took over {timeout:.0f} s"
+        tail = "\n".join(self.log.splitlines()[-40:])
+        raise SpecdialError(f"The server {outcome} while starting. Its log ends:\n{tail}")
+
+    def stop(self) -> None:
+        assert self.process.stdin is not None
+        if not self.process.stdin.closed:  # until then the watchdog keeps the group's id ours
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self.process.pid, signal.SIGKILL)
+            self.process.stdin.close()
+        self.process.wait()
+        with contextlib.suppress(OSError):
+            self._folder.cleanup()
+
+    def __enter__(self) -> "Server":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()

@@ -1,0 +1,26 @@
+"""What the patches call. Each passes the release that its series was written for."""
+
+from pathlib import Path
+from typing import Any
+
+from specdial import releases
+from specdial.patching.patcher import require_applied
+from specdial.patching.tree import Tree
+
+
+def use_cpu(release: str) -> None:
+    """First thing in `import sglang`, when SPECDIAL_CPU=1."""
+    releases.load(release, "cpu").install()
+
+
+def configure(release: str, server_args: Any) -> None:
+    """While the server's arguments are resolved, if any of ours is set."""
+    import sglang
+
+    require_applied(Tree(Path(sglang.__file__).parent), release)
+    releases.load(release, "launch").configure(server_args)
+
+
+def prepare(release: str, scheduler: Any) -> Any:
+    """In each scheduler, before its workers exist. Call `attach()` on the result once they do."""
+    return releases.load(release, "attach").Attachment(release, scheduler)

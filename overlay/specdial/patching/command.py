@@ -1,0 +1,67 @@
+"""Patch SGLang for specdial: all of the series, or none of it."""
+
+import argparse
+import sys
+from pathlib import Path
+
+from specdial.patching import patcher, transaction
+from specdial.patching.tree import Tree
+
+
+def add_tree_arguments(parser: argparse.ArgumentParser) -> None:
+    where = parser.add_mutually_exclusive_group()
+    where.add_argument(
+        "--python",
+        metavar="PATH",
+        default=sys.executable,
+        help="use the SGLang that this interpreter imports (default: the running one)",
+    )
+    where.add_argument(
+        "--source",
+        metavar="DIR",
+        type=Path,
+        help="use a checkout's root, or the folder that holds sglang/",
+    )
+
+
+def chosen_tree(args: argparse.Namespace) -> Tree:
+    return Tree.of_source(args.source) if args.source else Tree.of_python(args.python)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_tree_arguments(parser)
+    action = parser.add_mutually_exclusive_group()
+    action.add_argument("--check", action="store_true", help="exit 0 only if fully applied")
+    action.add_argument("--revert", action="store_true", help="take the patches out")
+    parser.add_argument("--dry-run", action="store_true", help="say what would change")
+    parser.add_argument(
+        "--allow-untested",
+        action="store_true",
+        help="on a nightly or another release, try the nearest series after checking every hook",
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    tree = chosen_tree(args)
+    with transaction.locked(tree.root):
+        if args.revert:
+            plan = patcher.plan_revert(tree)
+        else:
+            plan = patcher.plan_apply(tree, args.allow_untested)
+        if args.check and plan.sources:
+            print(f"{tree.root} is not fully patched: {', '.join(plan.sources)}.")
+            print("Run `specdial apply-patches`.")
+            return 1
+        if not args.check:
+            plan.carry_out(args.dry_run)
+
+    if plan.record is None:
+        verb, done = "revert", "has no specdial patches"
+    else:
+        verb, done = "patch", f"has the patches for SGLang {plan.record.release}"
+        done += " (untested on this tree)" * plan.record.untested
+    for path in plan.sources:
+        print(f"would {verb} {path}" if args.dry_run else f"{verb}ed {path}")
+    if not (args.dry_run and plan.sources):
+        print(f"{tree.root} {done}.")
+    return 0

@@ -1,0 +1,119 @@
+"""Works out which series a tree needs, and what its files must become."""
+
+import re
+from dataclasses import dataclass
+from functools import cache
+
+from specdial.errors import SpecdialError
+from specdial.patching import diff, transaction
+from specdial.patching.series import Reader, Series, for_release, shipped
+from specdial.patching.tree import RECORD, Record, Tree
+
+# Consecutive releases differ in over a third of the fingerprinted files; local edits in a few.
+EDITED_SHARE = 0.1
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The files that differ from what they should be. A content of None removes the file."""
+
+    tree: Tree
+    changes: dict[str, bytes | None]
+    record: Record | None = None
+
+    @property
+    def sources(self) -> list[str]:
+        return [path for path in self.changes if path != RECORD]
+
+    def carry_out(self, dry_run: bool = False) -> None:
+        contents = {self.tree.root / path: content for path, content in self.changes.items()}
+        transaction.require_writable(list(contents))
+        if contents and not dry_run:
+            transaction.commit(contents)
+
+
+def unpatched(tree: Tree) -> dict[str, bytes]:
+    """Every file that some series touches, as it is without specdial's lines."""
+    record = tree.record()
+    recorded = [h for patch in record.patches.values() for h in diff.parse(patch)] if record else []
+    # The shipped hunks are tried as well: a patched checkout may be cloned without its record.
+    hunks = [*recorded, *(hunk for series in shipped() for hunk in series.hunks)]
+    files = {hunk.path: content for hunk in hunks if (content := tree.read(hunk.path)) is not None}
+    hunks = [hunk for hunk in hunks if hunk.path in files]
+    for hunk in hunks:
+        files[hunk.path] = hunk.undo(files[hunk.path])
+    for hunk in hunks:
+        if hunk.left_traces(files[hunk.path]):
+            raise SpecdialError(
+                f"{tree.root / hunk.path}: specdial's lines near line {hunk.line} have been "
+                "edited. Undo that edit, or restore the file (git checkout, or reinstall SGLang), "
+                "and run the command again. Nothing was changed."
+            )
+    return files
+
+
+def nearest(read: Reader) -> tuple[Series, list[str]]:
+    """The series whose release has most files in common with a tree, and the files that differ."""
+    candidates = [(series, series.differing_files(read)) for series in reversed(shipped())]
+    return min(candidates, key=lambda pair: len(pair[1]) / len(pair[0].fingerprints))
+
+
+def plan_apply(tree: Tree, allow_untested: bool = False) -> Plan:
+    files = unpatched(tree)
+    read = cache(lambda path: files.get(path) or tree.read(path))
+    series, differing = nearest(read)
+    other_release = re.fullmatch(r"[\d.]+(post\d+)?", tree.version) and (
+        tree.version != series.release
+    )
+    untested = len(differing) > (0 if other_release else EDITED_SHARE * len(series.fingerprints))
+    if untested and not (allow_untested or _is_applied(series, tree)):
+        supported = ", ".join(one.release for one in shipped())
+        raise SpecdialError(
+            f"{tree.root} (version {tree.version}) is not a release that specdial supports: "
+            f"{len(differing)} of its core files differ from {series.release}, {differing[0]} "
+            f"among them. Install one of {supported}, or pass --allow-untested to try the nearest "
+            "series after checking every hook. Nothing was changed."
+        )
+
+    problems = series.broken_hooks(read)
+    for hunk in series.hunks:
+        try:
+            files[hunk.path] = hunk.apply(files.get(hunk.path, b""))
+        except diff.ConflictError as conflict:
+            problems.append(f"{hunk.path}: {conflict}")
+    if problems:
+        way_out = "Install a supported release" if untested else "Undo those edits (git stash)"
+        raise SpecdialError(
+            f"The patches for SGLang {series.release} do not fit {tree.root}:\n  "
+            + "\n  ".join(problems)
+            + f"\n{way_out} or reinstall SGLang, then run the command again. Nothing was changed."
+        )
+    record = Record(series.release, untested, series.patches)
+    return Plan(tree, _changed(tree, {**files, RECORD: record.encode()}), record)
+
+
+def plan_revert(tree: Tree) -> Plan:
+    return Plan(tree, _changed(tree, {**unpatched(tree), RECORD: None}))
+
+
+def require_applied(tree: Tree, release: str) -> None:
+    """Called at server start-up: SGLang may have been edited or pulled since it was patched."""
+    series = for_release(release)
+    problems = [f"{hunk.path} lacks a patch" for hunk in _missing(series, tree)]
+    if problems := list(dict.fromkeys(problems)) or series.broken_hooks(cache(tree.read)):
+        raise SpecdialError(
+            f"specdial will not run half-patched. In {tree.root}: {'; '.join(problems)}. "
+            "Run `specdial apply-patches`."
+        )
+
+
+def _missing(series: Series, tree: Tree) -> list[diff.Hunk]:
+    return [hunk for hunk in series.hunks if not hunk.is_applied(tree.read(hunk.path) or b"")]
+
+
+def _is_applied(series: Series, tree: Tree) -> bool:
+    return not _missing(series, tree)
+
+
+def _changed(tree: Tree, wanted: dict[str, bytes | None]) -> dict[str, bytes | None]:
+    return {path: content for path, content in wanted.items() if content != tree.read(path)}

@@ -1,0 +1,87 @@
+"""The patch series that ship with specdial, one for each supported release."""
+
+import hashlib
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from specdial.errors import SpecdialError
+from specdial.patching import diff
+from specdial.patching.signatures import signature
+
+Reader = Callable[[str], bytes | None]  # a file of the sglang package, or None if it is absent
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+# A wheel carries the patches inside the package; a clone has them at its top level.
+ROOT = _PACKAGE / "patches" if (_PACKAGE / "patches").is_dir() else _PACKAGE.parents[1] / "patches"
+
+
+def fingerprint(content: bytes) -> str:
+    return hashlib.sha256(content.replace(b"\r\n", b"\n")).hexdigest()[:12]
+
+
+def version_key(release: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", release)]
+
+
+@dataclass(frozen=True)
+class Series:
+    folder: Path
+
+    @property
+    def release(self) -> str:
+        return self.folder.name.removeprefix("sglang-")
+
+    def _lines(self, name: str) -> list[str]:
+        lines = (self.folder / name).read_text(encoding="utf-8-sig").splitlines()
+        return [line.strip() for line in lines if line.strip() and not line.startswith("#")]
+
+    @cached_property
+    def patches(self) -> dict[str, str]:
+        names = self._lines("series")
+        return {name: (self.folder / name).read_text(encoding="utf-8-sig") for name in names}
+
+    @cached_property
+    def hunks(self) -> list[diff.Hunk]:
+        return [hunk for patch in self.patches.values() for hunk in diff.parse(patch)]
+
+    @cached_property
+    def hooks(self) -> dict[tuple[str, str], str]:
+        """The signature that the adapter expects, by file and name."""
+        fields = (line.split(maxsplit=2) for line in self._lines("hooks"))
+        return {(path, name): "".join(rest) for path, name, *rest in fields}
+
+    @cached_property
+    def fingerprints(self) -> dict[str, str]:
+        return {path: digest for digest, path in map(str.split, self._lines("fingerprints"))}
+
+    def differing_files(self, read: Reader) -> list[str]:
+        known = self.fingerprints.items()
+        return [path for path, digest in known if fingerprint(read(path) or b"") != digest]
+
+    def broken_hooks(self, read: Reader) -> list[str]:
+        broken = []
+        for (path, name), expected in self.hooks.items():
+            found = signature(read(path), name)
+            if found is None:
+                broken.append(f"{path}: {name} is gone")
+            elif expected and found != expected:
+                broken.append(f"{path}: {name} takes {found}, not {expected}")
+        return broken
+
+
+def shipped() -> list[Series]:
+    """Oldest first."""
+    series = [Series(folder) for folder in ROOT.glob("sglang-*")]
+    return sorted(series, key=lambda one: version_key(one.release))
+
+
+def for_release(release: str) -> Series:
+    by_release = {series.release: series for series in shipped()}
+    if release not in by_release:
+        raise SpecdialError(
+            f"specdial has no patches for SGLang {release}. It supports {', '.join(by_release)}."
+        )
+    return by_release[release]

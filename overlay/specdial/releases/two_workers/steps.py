@@ -1,0 +1,179 @@
+"""An off step on each worker. Both borrow the scheduler's own handling of a plain result."""
+
+import copy
+from typing import Any
+
+import torch
+from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
+
+from specdial.releases.two_workers.draft import Draft
+from specdial.releases.two_workers.plain import PlainTarget
+from specdial.runtime.switch import Counters
+from specdial.wrapping import swapped, wrap
+
+
+class Steps:
+    """Attached to one worker. `begin` must be called before each of its forward passes."""
+
+    why: str
+    unverifiable = ("min_p", "penalties", "min_new_tokens")
+
+    def __init__(self, scheduler: Any, target: PlainTarget, draft: Draft, counters: Counters) -> None:
+        self.target, self.draft, self.counters = target, draft, counters
+        self.batch: Any = None
+        self.speculate = True
+        wrap(scheduler.draft_worker, "forward_batch_generation", self._forward)
+        wrap(scheduler, "process_batch_result_decode", self._process)
+
+    def begin(self, batch: Any, speculate: bool) -> None:
+        self.batch, self.speculate = batch, speculate
+
+    def _forward(self, stock: Any, batch: Any) -> Any:
+        if is_prefill(batch):
+            return stock(batch)
+        if self.speculate:
+            if self.draft.parked.pending:
+                self.draft.resume(self.worker_batch(batch))
+            return stock(batch)
+        result = self.plain_step(batch)
+        result.specdial_plain = True  # under overlap it is processed after the next decision
+        self.counters.plain_graph_steps += result.can_run_cuda_graph
+        return result
+
+    def _decode(self, step: Any) -> tuple[Any, Any]:
+        result = self.target.decode(step)
+        output = result.logits_output
+        state = self.draft.after_decode(step, output.hidden_states, result.next_token_ids)
+        if not self.batch.return_hidden_states:
+            output.hidden_states = None  # or overlap scheduling copies them to the host
+        return result, state
+
+    def _fills_prefill(self, batch: Any) -> bool:
+        if self.speculate or self.draft.fill is None:
+            self.draft.parked.remove(batch.reqs)
+            return False
+        return True
+
+    def _process(self, stock: Any, batch: Any, result: Any) -> None:
+        if not hasattr(result, "specdial_plain"):
+            stock(batch, result)
+            return
+        self.before_plain_result(batch)
+        with as_plain(batch):
+            stock(batch, result)
+        self.after_plain_result(batch)
+
+    def worker_batch(self, batch: Any) -> Any:
+        return batch
+
+    def plain_step(self, batch: Any) -> Any:
+        raise NotImplementedError
+
+    def before_plain_result(self, batch: Any) -> None:
+        pass
+
+    def after_plain_result(self, batch: Any) -> None:
+        pass
+
+
+class V1(Steps):
+    """EAGLEWorker gets the scheduler's batch, with nothing prepared for a decode step."""
+
+    why = "overlap scheduling is off (SGLANG_ENABLE_SPEC_V2=True turns it on)"
+
+    def __init__(self, scheduler: Any, target: PlainTarget, counters: Counters) -> None:
+        worker = scheduler.draft_worker
+        draft = Draft(worker, worker.draft_model_runner, target.runner, counters)
+        super().__init__(scheduler, target, draft, counters)
+        wrap(worker, "forward_draft_extend", self._draft_prefill)
+
+    def _draft_prefill(self, stock: Any, batch: Any, hidden: Any, tokens: Any, *rest: Any) -> None:
+        if self._fills_prefill(batch):
+            batch.spec_info = self.draft.after_prefill(self.worker_batch(batch), hidden, tokens)
+        else:
+            stock(batch, hidden, tokens, *rest)
+
+    def worker_batch(self, batch: Any) -> Any:
+        return batch.get_model_worker_batch()
+
+    def plain_step(self, batch: Any) -> Any:
+        if not batch.forward_mode.is_idle():
+            batch.output_ids = batch.spec_info.verified_id.long()
+            batch.seq_lens_sum = int(batch.seq_lens_cpu.sum())  # a verify leaves it stale
+            with as_plain(batch):
+                batch.prepare_for_decode()
+        result, batch.spec_info = self._decode(self.worker_batch(batch))
+        return result
+
+    def after_plain_result(self, batch: Any) -> None:
+        # The scheduler expects a v1 step to have dropped finished rows from the draft's state.
+        keep = [row for row, req in enumerate(batch.reqs) if not req.finished()]
+        if len(keep) < len(batch.reqs):
+            rows = torch.tensor(keep, dtype=torch.int64).to(batch.device, non_blocking=True)
+            batch.spec_info.filter_batch(rows, has_been_filtered=False)
+
+
+class V2(Steps):
+    """EAGLEWorkerV2 gets a ModelWorkerBatch, with slots allocated ahead of its lengths."""
+
+    why = "overlap scheduling is on (SGLANG_ENABLE_SPEC_V2 is set)"
+    unverifiable = (*Steps.unverifiable, "logit_bias", "custom_logit_processor", "return_logprob")
+
+    def __init__(self, scheduler: Any, target: PlainTarget, counters: Counters) -> None:
+        worker = scheduler.draft_worker.draft_worker
+        draft = Draft(worker, worker.draft_runner, target.runner, counters)
+        super().__init__(scheduler, target, draft, counters)
+        self.device = torch.get_device_module(worker.device)
+        wrap(worker, "_draft_extend_for_prefill", self._draft_prefill)
+
+    def _draft_prefill(self, stock: Any, batch: Any, hidden: Any, tokens: Any, *rest: Any) -> Any:
+        if not self._fills_prefill(batch):
+            return stock(batch, hidden, tokens, *rest)
+        state = self.draft.after_prefill(batch, hidden, tokens)
+        state.new_seq_lens = batch.seq_lens
+        return state
+
+    def plain_step(self, batch: Any) -> Any:
+        step = copy.copy(batch)  # the scheduler keeps the original's tensors alive
+        if not batch.forward_mode.is_idle():
+            batch.seq_lens.record_stream(self.device.current_stream())
+            step.input_ids = batch.spec_info.verified_id.long()
+            step.out_cache_loc = self.draft.table[batch.req_pool_indices, batch.seq_lens].long()
+            step.seq_lens, step.seq_lens_cpu = batch.seq_lens + 1, batch.seq_lens_cpu + 1
+            step.seq_lens_sum += len(batch.reqs)
+            self._count_for_penalties(step)
+        # The scheduler waits on this for the new lengths. They are known before the forward
+        # pass, so it can prepare the next step meanwhile, as it does on a plain server.
+        lengths_known = self.device.Event()
+        lengths_known.record()
+        result, state = self._decode(step)
+        state.new_seq_lens, state.verify_done = step.seq_lens, lengths_known
+        result.next_draft_input = state
+        return result
+
+    def _count_for_penalties(self, step: Any) -> None:
+        """Under speculation v2 never tells the penalisers of a token."""
+        sampling = self.batch.sampling_info
+        if sampling.penalizer_orchestrator.is_required:
+            sampling.penalizer_orchestrator.cumulate_output_tokens(step.input_ids)
+            step.sampling_info = sampling.copy_for_forward()
+
+    def before_plain_result(self, batch: Any) -> None:
+        for req in batch.reqs:
+            req.kv_committed_len += 1
+
+
+WORKERS: dict[str, type[V1] | type[V2]] = {
+    "EAGLEWorker": V1,
+    "StandaloneWorker": V1,
+    "EAGLEWorkerV2": V2,
+    "StandaloneWorkerV2": V2,
+}
+
+
+def is_prefill(batch: Any) -> bool:
+    return bool(batch.forward_mode.is_extend() or batch.is_extend_in_batch)
+
+
+def as_plain(batch: Any) -> Any:
+    return swapped(batch, spec_algorithm=SpeculativeAlgorithm.NONE)

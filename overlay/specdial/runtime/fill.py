@@ -1,0 +1,70 @@
+"""The fill: the draft's K and V for a token, without a pass of the draft.
+
+In a one-layer draft they depend only on the target's hidden state, the next token and the
+position. So no attention, MLP or head has to run.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+Store = Callable[[Any, torch.Tensor, torch.Tensor, torch.Tensor], None]  # layer, slots, k, v
+
+# Of a row's norm. Rounding gives about a tenth of this; a wrong position, token or norm, ten times.
+TOLERANCE = {torch.float32: 1e-3, torch.float16: 5e-3, torch.bfloat16: 2e-2}
+
+
+class Eagle3Fill:
+    def __init__(self, model: Any, layer: Any, store: Store) -> None:
+        self.model, self.layer, self.store = model, layer, store
+
+    def features(self, hidden: torch.Tensor) -> torch.Tensor:
+        """The target's states at the draft's width, which the draft takes in place of the taps.
+
+        Never `hidden` itself: that may be a graph's output buffer.
+        """
+        if hidden.shape[-1] == self.model.config.hidden_size:
+            return hidden.clone()
+        return F.linear(hidden, self.model.fc.weight, self.model.fc.bias)
+
+    def write(
+        self,
+        features: torch.Tensor,
+        next_tokens: torch.Tensor,
+        positions: torch.Tensor,
+        slots: torch.Tensor,
+    ) -> None:
+        layer, attention = self.layer, self.layer.self_attn
+        embedded = layer.input_layernorm(self.model.embed_tokens(next_tokens))
+        x = torch.cat([embedded, layer.hidden_norm(features)], dim=-1)
+        k, v = F.linear(x, attention.qkv_proj.weight[attention.q_size :]).chunk(2, dim=-1)
+        # The rotary kernels want a query too, and rotate both in place.
+        _, k = attention.rotary_emb(positions, k.clone(), k)
+        shape = (-1, attention.num_kv_heads, attention.head_dim)
+        self.store(attention.attn, slots, k.view(shape), v.view(shape))
+
+
+def prefill_rows(
+    input_ids: torch.Tensor, tail_tokens: torch.Tensor, prefix_lens: list[int], new_lens: list[int]
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """The next token and position of every row of a prefill, and each request's last row."""
+    lens = torch.tensor(new_lens)
+    ends = lens.cumsum(0)
+    positions = torch.arange(int(ends[-1])) + (
+        torch.tensor(prefix_lens) + lens - ends
+    ).repeat_interleave(lens)
+    last = (ends - 1).to(input_ids.device, non_blocking=True)
+    next_tokens = input_ids[: len(positions)].roll(-1)
+    next_tokens.index_copy_(0, last, tail_tokens.to(next_tokens.dtype))
+    return next_tokens, positions.to(input_ids.device, non_blocking=True), last
+
+
+def mismatch(expected: torch.Tensor, filled: torch.Tensor) -> str | None:
+    """Compares [row, ...] tensors. Each row counts alone, so one wrong position cannot hide."""
+    want, got = expected.flatten(1).float(), filled.flatten(1).float()
+    error = float(((got - want).norm(dim=1) / want.norm(dim=1)).max())
+    if error <= TOLERANCE[expected.dtype]:  # false for NaN, as when nothing was written
+        return None
+    return f"the fill differs from the draft's own K and V by {error:.1%}"

@@ -1,0 +1,42 @@
+"""Finds requests whose sampling would change with the mode. Their batch runs without speculation."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from specdial.runtime.switch import UNVERIFIABLE
+
+
+def _penalised(params: Any) -> bool:
+    return bool(params.frequency_penalty or params.presence_penalty)
+
+
+def _sampled(params: Any) -> bool:
+    return bool(params.top_k > 1)  # SGLang turns temperature 0 into top-k 1
+
+
+_USES: dict[str, Callable[[Any], Any]] = {
+    "min_p": lambda req: req.sampling_params.min_p > 0 and _sampled(req.sampling_params),
+    "penalties": lambda req: _penalised(req.sampling_params),
+    "min_new_tokens": lambda req: 0 < req.sampling_params.min_new_tokens >= len(req.output_ids),
+    "sampling_seed": lambda req: _sampled(req.sampling_params),
+    "logit_bias": lambda req: req.sampling_params.logit_bias,
+    "custom_logit_processor": lambda req: req.custom_logit_processor,
+    "return_logprob": lambda req: req.return_logprob,
+    "return_hidden_states": lambda req: req.return_hidden_states,
+}
+
+
+class SamplingGuard:
+    def __init__(self, features: Iterable[str]) -> None:
+        self.checks = [(UNVERIFIABLE.index(name) + 1, _USES[name]) for name in features]
+
+    def unverifiable(self, reqs: list[Any]) -> int:
+        """A value for `Load.unverifiable`."""
+        for req in reqs:
+            # No feature appears later in a request's life, so a clean one is checked once.
+            if not hasattr(req, "specdial_verifiable"):
+                for code, uses in self.checks:
+                    if uses(req):
+                        return code
+                req.specdial_verifiable = True
+        return 0

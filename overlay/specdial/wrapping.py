@@ -1,0 +1,51 @@
+"""Wraps and replaces names in SGLang. A name that is missing is an error, never an addition."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import wrapt
+
+from specdial.errors import SpecdialError
+
+
+def _existing(owner: Any, name: str) -> Any:
+    if not hasattr(owner, name):
+        label = getattr(owner, "__name__", type(owner).__name__)
+        raise SpecdialError(f"specdial cannot hook {label}.{name}: this SGLang lacks it.")
+    return getattr(owner, name)
+
+
+def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    """Calls to `owner.name(...)` become `wrapper(original, ...)`. On a class, `self` comes next."""
+    original = _existing(owner, name)
+
+    @functools.wraps(original)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs)
+
+    setattr(owner, name, wrapped)
+
+
+def replace(owner: Any, **values: Any) -> None:
+    for name, value in values.items():
+        _existing(owner, name)
+        setattr(owner, name, value)
+
+
+@contextlib.contextmanager
+def swapped(owner: Any, **values: Any) -> Iterator[None]:
+    originals = {name: getattr(owner, name) for name in values}
+    for name, value in values.items():
+        setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        for name, value in originals.items():
+            setattr(owner, name, value)
+
+
+def on_import(module: str) -> Callable[[Callable[[Any], None]], None]:
+    """Decorates a function to be called with the module, as soon as that is imported."""
+    return lambda hook: wrapt.register_post_import_hook(hook, module)
