@@ -23,7 +23,9 @@ def main(argv: list[str] | None = None) -> int:
     name = overview.parse_args(argv[:1]).command
 
     module = importlib.import_module(COMMANDS[name][0])
-    parser = argparse.ArgumentParser(f"specdial {name}", description=module.__doc__, allow_abbrev=False)
+    parser = argparse.ArgumentParser(
+        f"specdial {name}", description=module.__doc__, allow_abbrev=False
+    )
     module.add_arguments(parser)
     try:
         return int(module.run(parser.parse_args(argv[1:])))

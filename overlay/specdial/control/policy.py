@@ -20,10 +20,16 @@ class ThresholdPolicy:
         speculate = requests <= self._limit
         self._limit = self.threshold if speculate else self.resume
         if speculate:
-            return Decision(True, f"batch of {requests} is within the threshold of {self.threshold}")
+            return Decision(
+                True, f"batch of {requests} is within the threshold of {self.threshold}"
+            )
         if requests > self.threshold:
-            return Decision(False, f"batch of {requests} is above the threshold of {self.threshold}")
-        return Decision(False, f"batch of {requests} is above the resume threshold of {self.resume}")
+            return Decision(
+                False, f"batch of {requests} is above the threshold of {self.threshold}"
+            )
+        return Decision(
+            False, f"batch of {requests} is above the resume threshold of {self.resume}"
+        )
 
     def prefill(self, running: int, admitted: int) -> bool:
         """Whether the decode step after this prefill would speculate."""

@@ -65,7 +65,9 @@ class Settings:
         """These settings after a live change."""
         for field, value in changes.items():
             if field not in LIVE_FIELDS:
-                raise SettingsError(f"{field} cannot change while serving. Restart with {flag(field)}.")
+                raise SettingsError(
+                    f"{field} cannot change while serving. Restart with {flag(field)}."
+                )
             if field == THRESHOLD and value is None:
                 raise SettingsError(f"{field} cannot be null. Give a whole number of requests.")
         return Settings.parse({**self.values(), **changes})

@@ -97,7 +97,10 @@ def attend(
     for part in plan:
         requests, count = part.queries.shape
         k, v = (
-            cache.index_select(0, part.slots).unflatten(0, (requests, -1)).transpose(1, 2).to(q.dtype)
+            cache.index_select(0, part.slots)
+            .unflatten(0, (requests, -1))
+            .transpose(1, 2)
+            .to(q.dtype)
             for cache in (keys, values)
         )
         bias = (part.window_bias if windowed else part.bias).to(q.dtype)

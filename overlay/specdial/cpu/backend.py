@@ -76,7 +76,9 @@ class BatchedBackend(AttentionBackend):
             self.captured[len(reqs)].copy_(block)
         self.plan = [self.captured[len(reqs)]]
 
-    def _plan_graph(self, reqs: Tensor, lens: Tensor, mode: Any, spec: Any, capturing: bool) -> None:
+    def _plan_graph(
+        self, reqs: Tensor, lens: Tensor, mode: Any, spec: Any, capturing: bool
+    ) -> None:
         new_lens = torch.full_like(lens, self.graph_queries)
         if not capturing and hasattr(spec, "extend_seq_lens_tensor"):
             new_lens = spec.extend_seq_lens_tensor

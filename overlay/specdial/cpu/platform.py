@@ -68,7 +68,10 @@ def prepare_launch(ranks: int) -> None:
     # SGLang insists on a NUMA node per rank unless this is set. Nothing is really bound.
     os.environ["SGLANG_CPU_OMP_THREADS_BIND"] = "|".join(["0"] * ranks)
     # torch's TCP rendezvous would listen on every interface. The file must be new each time.
-    name, ours = "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE", f"file://{tempfile.gettempdir()}/specdial-"
+    name, ours = (
+        "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE",
+        f"file://{tempfile.gettempdir()}/specdial-",
+    )
     if os.environ.get(name, ours).startswith(ours):
         os.environ[name] = ours + uuid.uuid4().hex
 

@@ -28,7 +28,11 @@ def _cells(starts: Tensor, ends: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def read_slots(
-    req_pool_indices: Tensor, req_to_token: Tensor, start_offset: Tensor, end_offset: Tensor, **_: Any
+    req_pool_indices: Tensor,
+    req_to_token: Tensor,
+    start_offset: Tensor,
+    end_offset: Tensor,
+    **_: Any,
 ) -> Tensor:
     rows, columns = _cells(start_offset, end_offset)
     return req_to_token[req_pool_indices[rows], columns].long()

@@ -16,7 +16,7 @@ from specdial.harness.client import Client, RequestError
 
 # Idle schedulers spin and OpenMP threads wait busily, so servers that share cores need these.
 CPU_FLAGS = ("--device", "cpu", "--sleep-on-idle")
-CPU_ENVIRONMENT = {"SPECDIAL_CPU": "1", "OMP_NUM_THREADS": "1"}
+CPU_ENVIRONMENT = {"SPECDIAL_CPU": "1", "OMP_NUM_THREADS": "1", "PYTHONDONTWRITEBYTECODE": ""}
 
 # Ends the whole process group once the owner's end of a pipe closes, even if it was killed.
 _WATCHDOG = 'exec 3<&0; (read -r _ <&3; kill -KILL 0) & exec "$@" </dev/null 3<&-'
@@ -41,17 +41,35 @@ class Server(Client):
         super().__init__(f"http://127.0.0.1:{port}")
         self._folder = tempfile.TemporaryDirectory(prefix="specdial-server-")
         self.folder = Path(self._folder.name)
-        command = [*map(str, (*launcher, *flags)), "--host", "127.0.0.1", "--port", str(port)]
-        with (self.folder / "log").open("wb") as log:
-            self.process = subprocess.Popen(
-                ["sh", "-c", _WATCHDOG, "sh", *command],
-                # Its sockets and rendezvous files then go when the folder does.
-                env={**os.environ, "TMPDIR": str(self.folder), **(environment or {})},
+        self.launcher = list(map(str, launcher))
+        # With TMPDIR there, its sockets and rendezvous files go when the folder does.
+        variables = {"TMPDIR": str(self.folder), **(environment or {})}
+        (self.folder / "log").touch()
+        self._start([*map(str, flags), "--host", "127.0.0.1", "--port", str(port)], variables)
+
+    def _start(self, flags: list[str], variables: dict[str, str]) -> None:
+        with (self.folder / "log").open("ab") as log:
+            self._process = subprocess.Popen(
+                ["sh", "-c", _WATCHDOG, "sh", *self.launcher, *flags],
+                env={**os.environ, **variables},
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=subprocess.STDOUT,
                 start_new_session=True,
             )
+        self.pid = self._process.pid
+
+    def _end(self) -> None:
+        assert self._process.stdin is not None
+        if not self._process.stdin.closed:  # until then the watchdog keeps the group's id ours
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self.pid, signal.SIGKILL)
+            self._process.stdin.close()
+        self._process.wait()
+
+    @property
+    def running(self) -> bool:
+        return self._process.poll() is None
 
     @property
     def log(self) -> str:
@@ -59,22 +77,17 @@ class Server(Client):
 
     def wait(self, timeout: float = 900) -> None:
         deadline = time.monotonic() + timeout
-        while self.process.poll() is None and time.monotonic() < deadline:
+        while self.running and time.monotonic() < deadline:
             with contextlib.suppress(OSError, RequestError):
                 self.call("/health")
                 return
             time.sleep(0.2)
-        outcome = "stopped" if self.process.poll() is not None else f"took over {timeout:.0f} s"
+        outcome = f"took over {timeout:.0f} s" if self.running else "stopped"
         tail = "\n".join(self.log.splitlines()[-40:])
         raise SpecdialError(f"The server {outcome} while starting. Its log ends:\n{tail}")
 
     def stop(self) -> None:
-        assert self.process.stdin is not None
-        if not self.process.stdin.closed:  # until then the watchdog keeps the group's id ours
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(self.process.pid, signal.SIGKILL)
-            self.process.stdin.close()
-        self.process.wait()
+        self._end()
         with contextlib.suppress(OSError):
             self._folder.cleanup()
 

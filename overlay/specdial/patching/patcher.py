@@ -28,7 +28,8 @@ class Plan:
     def carry_out(self, dry_run: bool = False) -> None:
         contents = {self.tree.root / path: content for path, content in self.changes.items()}
         transaction.require_writable(list(contents))
-        if contents and not dry_run:
+        if not dry_run:
+            transaction.discard_staged(self.tree.root)
             transaction.commit(contents)
 
 

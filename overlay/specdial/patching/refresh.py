@@ -65,9 +65,13 @@ def _diff(path: str, old: bytes, new: bytes) -> str:
     """With the least context that places every hunk, in both directions."""
     for context in range(1, 20):
         lines = (content.decode().splitlines(keepends=True) for content in (old, new))
-        text = "".join(difflib.unified_diff(*lines, f"a/sglang/{path}", f"b/sglang/{path}", n=context))
+        text = "".join(
+            difflib.unified_diff(*lines, f"a/sglang/{path}", f"b/sglang/{path}", n=context)
+        )
         hunks = diff.parse(text)
-        if all(hunk.fits(old) and not hunk.is_applied(old) and hunk.is_applied(new) for hunk in hunks):
+        if all(
+            hunk.fits(old) and not hunk.is_applied(old) and hunk.is_applied(new) for hunk in hunks
+        ):
             break
     else:
         raise SpecdialError(f"An edit to {path} is inside repeated code. Move it.")
@@ -78,7 +82,9 @@ def _diff(path: str, old: bytes, new: bytes) -> str:
 
 
 def _hooks(series: Series, tree: Tree) -> str:
-    lines = ["# What the adapter wraps, calls or reads. List a file and a name; the rest is generated."]
+    lines = [
+        "# What the adapter wraps, calls or reads. List a file and a name; the rest is generated."
+    ]
     for path, name in sorted(series.hooks):
         found = signature(tree.read(path), name)
         if found is None:

@@ -47,6 +47,8 @@ def require_writable(paths: list[Path]) -> None:
 
 
 def commit(contents: Contents) -> None:
+    if not contents:
+        return
     originals = {path: _read(path) for path in contents}
     reader, writer = os.pipe()
     stops = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
@@ -60,7 +62,8 @@ def commit(contents: Contents) -> None:
             reason = errors.read()
         if os.waitpid(child, 0)[1] != 0:
             _write({path: old for path, old in originals.items() if _read(path) != old})
-            discard_staged(list(contents))
+            for path in contents:
+                _staged(path).unlink(missing_ok=True)
             raise SpecdialError(
                 f"Writing failed ({reason or 'the writer was killed'}), so every file was left "
                 "as it was. Remove the cause and run the command again."
@@ -69,8 +72,9 @@ def commit(contents: Contents) -> None:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-def discard_staged(paths: list[Path]) -> None:
-    for staged in filter(Path.exists, map(_staged, paths)):
+def discard_staged(folder: Path) -> None:
+    """Removes what a run that was killed outright left behind."""
+    for staged in folder.rglob(_staged(Path("*")).name):
         staged.unlink()
 
 

@@ -36,4 +36,6 @@ class Parked:
 def merge(state: Any, fresh: Any, parked: Tensor) -> None:
     """Not in place: the state's tensors may be a graph's outputs."""
     for name in ("topk_p", "topk_index", "hidden_states"):
-        setattr(state, name, torch.where(parked[:, None], getattr(fresh, name), getattr(state, name)))
+        setattr(
+            state, name, torch.where(parked[:, None], getattr(fresh, name), getattr(state, name))
+        )

@@ -1,4 +1,4 @@
-"""Finds requests whose sampling would change with the mode. Their batch runs without speculation."""
+"""Finds requests whose sampling would change with the mode. Their batch runs off."""
 
 from collections.abc import Callable, Iterable
 from typing import Any

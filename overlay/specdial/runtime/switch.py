@@ -37,14 +37,19 @@ class Counters:
     draft_forwards: int = 0
     filled_tokens: int = 0
     plain_graph_steps: int = 0
+    verified_requests: int = 0  # the sum of the batch sizes of speculative steps
+    accepted_tokens: int = 0
 
 
 class Switch:
-    def __init__(self, settings: Settings, graph_ceiling: int | None, facts: dict[str, Any]) -> None:
-        """`graph_ceiling` is None without graphs. `facts` are the status fields that never change."""
+    def __init__(
+        self, settings: Settings, graph_ceiling: int | None, facts: dict[str, Any]
+    ) -> None:
+        """`graph_ceiling` is None without graphs. `facts` are the fixed status fields."""
         self.graph_ceiling, self.facts = graph_ceiling, facts
         self.counters = Counters()
         self.decision = Decision(settings.threshold > 0, "no decode step yet")
+        self.requests = 0
         self._use(settings)
 
     def _use(self, settings: Settings) -> None:
@@ -61,12 +66,14 @@ class Switch:
         counters.switches += decision.speculate != self.decision.speculate
         counters.speculative_steps += decision.speculate
         counters.plain_steps += not decision.speculate
-        self.decision = decision
+        self.decision, self.requests = decision, load.running
         return decision.speculate
 
     def prefill(self, load: Load) -> bool:
         """Whether this prefill runs the draft."""
-        return self.policy.prefill(load.running, load.total - load.running) and not load.unverifiable
+        return (
+            self.policy.prefill(load.running, load.total - load.running) and not load.unverifiable
+        )
 
     def checked(self, changes: Mapping[str, object]) -> Settings:
         """The settings after a live change, which is not made yet. Raises SettingsError."""
@@ -74,7 +81,7 @@ class Switch:
         if self.graph_ceiling is not None and settings.threshold > self.graph_ceiling:
             raise SettingsError(
                 f"Speculative graphs were captured for up to {self.graph_ceiling} requests. "
-                f"Use a threshold within that, or restart with {flag(MAX_BATCH)} {settings.threshold}."
+                f"Stay within that, or restart with {flag(MAX_BATCH)} {settings.threshold}."
             )
         return settings
 
@@ -88,5 +95,6 @@ class Switch:
             "resume_threshold": self.policy.resume,
             "speculating": self.decision.speculate,
             "reason": self.decision.reason,
+            "requests": self.requests,
             **asdict(self.counters),
         }

@@ -40,7 +40,7 @@ def unlisted(draft: Any, target: Any, backends: list[str]) -> str | None:
 
 @torch.no_grad()
 def check(fill: Eagle3Fill, draft: Any, group: Any, extend: Callable[[Trial], None]) -> str | None:
-    """Compares the fill with a real draft extend, on an idle server. All ranks agree on the result."""
+    """Compares the fill with a real draft extend, on an idle server. All ranks agree."""
     device, config = draft.device, draft.model_config
     table, pool = draft.req_to_token_pool.req_to_token, draft.token_to_kv_pool
     seeded = torch.Generator().manual_seed(0)

@@ -12,19 +12,20 @@ from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from specdial.errors import SpecdialError
+from specdial.harness.prompts import encode_chats, read_prompts
+from specdial.harness.smol import TARGET
 from specdial.training.answers import ATTENTION, Sample, answer
 from specdial.training.fit import fit, new_draft, save
-from specdial.training.prompts import read_prompts
 
 SHARD, LONGEST_PROMPT, WORK_FORMAT = 96, 128, 1
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="scripts/train-draft", description=__doc__)
-    parser.add_argument("prompts", nargs="+", type=Path, help="JSONL files of prompts")
+    parser.add_argument("prompts", nargs="+", type=Path, help="text, JSONL or ShareGPT files")
     parser.add_argument("--out", type=Path, required=True, help="folder for the draft")
     parser.add_argument("--work", type=Path, required=True, help="folder for answers and state")
-    parser.add_argument("--target", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--target", default=TARGET)
     for flag, default, text in (
         ("--samples", 1536, "prompts to answer, shared evenly between the files"),
         ("--answer-tokens", 176, "longest answer"),
@@ -41,9 +42,7 @@ def parse_arguments() -> argparse.Namespace:
 def choose_prompts(files: list[list[str]], tokenizer: Any, count: int) -> list[list[int]]:
     ranked = []
     for texts in files:
-        chats = [[{"role": "user", "content": text}] for text in texts]
-        encoded = tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_dict=True)
-        short = [ids for ids in encoded["input_ids"] if len(ids) <= LONGEST_PROMPT]
+        short = [ids for ids in encode_chats(tokenizer, texts) if len(ids) <= LONGEST_PROMPT]
         ranked += list(enumerate(random.Random(0).sample(short, len(short))))
     if not ranked:
         raise SpecdialError(f"Every prompt is over {LONGEST_PROMPT} tokens. Pass shorter ones.")

@@ -64,7 +64,9 @@ def fit(draft: Draft, samples: list[Sample], epochs: int, state_file: Path) -> N
         for part, state in zip(parts, states, strict=True):
             part.load_state_dict(state)
 
-    order = [s for epoch in range(epochs) for s in random.Random(epoch).sample(samples, len(samples))]
+    order = [
+        s for epoch in range(epochs) for s in random.Random(epoch).sample(samples, len(samples))
+    ]
     total = math.ceil(len(order) / BATCH)
     for update in range(done, total):
         progress = update / total

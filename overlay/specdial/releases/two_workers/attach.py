@@ -39,6 +39,7 @@ class Attachment:
             )
         target = plain.PlainTarget(scheduler.tp_worker, self.plain_sizes)
         self.steps = WORKERS[worker](scheduler, target, self.switch.counters)
+        self.draft = self.steps.draft
         seeded = ("sampling_seed",) if args.enable_deterministic_inference else ()
         self.guard = SamplingGuard((*self.steps.unverifiable, *seeded))
 
@@ -49,7 +50,7 @@ class Attachment:
             wrap(scheduler, "prepare_mlp_sync_batch", self._measure)
             wrap(MLPSyncBatchInfo, "all_gather", self._agree)
 
-        why_no_fill = self.steps.draft.why_no_fill
+        why_no_fill = self.draft.why_no_fill
         upkeep = f"kept warm by its own extend, because {why_no_fill}" if why_no_fill else "filled"
         self.switch.facts.update(
             worker=worker,
@@ -76,7 +77,9 @@ class Attachment:
 
     def _agree(self, stock: Any, info: Any, **kwargs: Any) -> None:
         assert self.agreed is not None
-        with swapped(info, num_tokens_for_logprob=load.pack(info.num_tokens_for_logprob, self.agreed)):
+        with swapped(
+            info, num_tokens_for_logprob=load.pack(info.num_tokens_for_logprob, self.agreed)
+        ):
             stock(info, **kwargs)
         info.global_num_tokens_for_logprob, self.agreed = load.unpack(
             info.global_num_tokens_for_logprob

@@ -15,6 +15,7 @@ def install() -> None:
     @on_import("sglang.srt.server_args")
     def _(module: Any) -> None:
         wrap(module.ServerArgs, "_handle_cpu_backends", _set_defaults)
+        wrap(module.ServerArgs, "_handle_attention_backend_compatibility", _keep_graphs)
 
     @on_import("sglang.srt.managers.scheduler")
     def _(module: Any) -> None:
@@ -31,6 +32,14 @@ def _set_defaults(stock: Any, args: Any) -> None:
             args.grammar_backend = "none"
         platform.prepare_launch(args.tp_size)
     stock(args)
+
+
+def _keep_graphs(stock: Any, args: Any) -> None:
+    """SGLang's torch_native backend has no graphs, but the one that replaces it has."""
+    disabled = args.disable_cuda_graph
+    stock(args)
+    if args.device == "cpu":
+        args.disable_cuda_graph = disabled
 
 
 def _supply_kernels(stock: Any, scheduler: Any) -> None:

@@ -24,7 +24,7 @@ def configure(args: Any) -> None:
         ranks = args.dp_size
         args.max_running_requests = ranks * settings.request_cap(args.cuda_graph_max_bs)
         logger.warning(
-            "specdial: max_running_requests is %d, not the 48 that SGLang allows under "
+            "specdial: max_running_requests is %d, in place of SGLang's default for "
             "speculation. Set --max-running-requests to choose another.",
             args.max_running_requests,
         )

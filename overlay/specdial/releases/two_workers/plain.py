@@ -30,7 +30,9 @@ def divide_graph_sizes(args: Any, ceiling: int) -> list[int]:
         # Sizes that DP attention cannot split evenly are dropped later, so round up.
         unit = args.tp_size // args.dp_size if args.enable_dp_attention else 1
         unit *= 2 if args.enable_two_batch_overlap else 1
-        args.cuda_graph_bs = [size for size in sizes if size < ceiling] + [-(-ceiling // unit) * unit]
+        args.cuda_graph_bs = [size for size in sizes if size < ceiling] + [
+            -(-ceiling // unit) * unit
+        ]
     return plain
 
 
@@ -82,7 +84,7 @@ class PlainTarget:
         self._build()
 
     def decode(self, step: Any) -> Any:
-        """Runs and samples a ModelWorkerBatch of the caller's own, whose lengths include its token."""
+        """Runs and samples the caller's own ModelWorkerBatch, whose lengths include its token."""
         step.spec_info, step.spec_algorithm = None, SpeculativeAlgorithm.NONE
         step.capture_hidden_mode = CaptureHiddenMode.FULL
         view = self.view

@@ -18,7 +18,9 @@ class Steps:
     why: str
     unverifiable = ("min_p", "penalties", "min_new_tokens")
 
-    def __init__(self, scheduler: Any, target: PlainTarget, draft: Draft, counters: Counters) -> None:
+    def __init__(
+        self, scheduler: Any, target: PlainTarget, draft: Draft, counters: Counters
+    ) -> None:
         self.target, self.draft, self.counters = target, draft, counters
         self.batch: Any = None
         self.speculate = True
@@ -57,6 +59,8 @@ class Steps:
     def _process(self, stock: Any, batch: Any, result: Any) -> None:
         if not hasattr(result, "specdial_plain"):
             stock(batch, result)
+            self.counters.verified_requests += len(batch.reqs)
+            self.counters.accepted_tokens += result.num_accepted_tokens
             return
         self.before_plain_result(batch)
         with as_plain(batch):

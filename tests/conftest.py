@@ -1,0 +1,30 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+# The fork server is a new interpreter, which has to find tests/support too.
+os.environ["PYTHONPATH"] = str(Path(__file__).parent)
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+pytest.register_assert_rewrite("support.runs")
+
+FOLDER_MARKS = {"server": "server", "unit": "once"}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--full", action="store_true", help="also run the wider matrix")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if mark := FOLDER_MARKS.get(item.path.parent.name):
+            item.add_marker(mark)
+    if not config.getoption("--full"):
+        wider = [item for item in items if item.get_closest_marker("full")]
+        config.hook.pytest_deselected(items=wider)
+        items[:] = [item for item in items if item not in wider]

@@ -1,0 +1,28 @@
+import pytest
+
+from specdial.harness.smol import DRAFT, TARGET
+from support import fleet
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    models = fleet.tiny_models(tmp_path_factory.mktemp("tiny"))
+    yield models
+    models.stop()
+
+
+@pytest.fixture(scope="module")
+def smol():
+    models = fleet.Models(TARGET, DRAFT)
+    yield models
+    models.stop()
+
+
+@pytest.fixture(params=fleet.WORKERS)
+def worker(request):
+    return request.param
+
+
+@pytest.fixture
+def server(tiny, worker):
+    return tiny.shared(worker)

@@ -1,0 +1,66 @@
+"""SGLang's real graph runners, over imitated graphs. None of this runs on a GPU."""
+
+import http.client
+import re
+
+import pytest
+
+from specdial.harness import tiny as tiny_files
+from specdial.harness.client import RequestError
+from support import fleet
+from support.runs import THRESHOLD, Request, assert_switched_cleanly, prompts, run, wave
+
+WAVE = wave(prompts(5))
+FLAGS = ["--cuda-graph-max-bs", 8, "--speculative-max-batch-size", 5, "--context-length", 128]
+
+
+def start(models, worker, fault=None):
+    return models.start(worker, *FLAGS, environment=fleet.GRAPHS, fault=fault)
+
+
+def assert_off_steps_replay_their_own_graph(models, server):
+    switched = assert_switched_cleanly(server, WAVE, models.greedy(WAVE), always=5)
+    assert all(step["graph"] for step in switched.steps)
+    assert switched.counters["plain_graph_steps"] == switched.counters["plain_steps"] > 0
+    assert {step["draft_forwards"] for step in switched.steps if not step["on"]} == {0}
+    assert switched.steps[1]["draft_forwards"] == 3  # replays are counted too
+
+
+def test_graphs(tiny, worker):
+    with start(tiny, worker) as server:
+        assert_off_steps_replay_their_own_graph(tiny, server)
+        assert server.probe("graphs") == ([1, 2, 4, 8], [1, 2, 3, 4, 5])
+        assert re.search(r"\d+ MiB are reserved for the graphs of off steps", server.log)
+
+        beyond = [Request(prompt, 4 + index) for index, prompt in enumerate(prompts(10))]
+        mixed = run(server, beyond, THRESHOLD)
+        assert mixed.tokens == tiny.greedy(beyond)
+        assert all(step["graph"] == (step["requests"] <= 8) for step in mixed.steps)
+
+        with pytest.raises(RequestError, match="--speculative-max-batch-size") as refusal:
+            server.set(speculative_disable_batch_threshold=6)
+        assert refusal.value.status == 400
+
+
+def test_graphs_capture_the_taps_that_the_draft_asks_for(tiny, tmp_path):
+    taps = {"eagle_aux_hidden_state_layer_ids": [0, 2, 6]}
+    models = fleet.Models(tiny.target, tiny_files.write_draft(tmp_path, eagle_config=taps))
+    with start(models, "chain") as server:
+        assert_off_steps_replay_their_own_graph(tiny, server)
+
+
+@pytest.mark.parametrize(
+    ("worker", "fault", "symptom"),
+    [
+        ("chain", "off_step_in_verify_graph", None),
+        ("overlap", "stale_attention_buffer", "tokens differ"),
+    ],
+)
+def test_the_checks_fail_on_a_misused_graph(tiny, worker, fault, symptom):
+    failures = (AssertionError, RequestError, OSError, http.client.HTTPException)
+    with start(tiny, worker, fault) as server:
+        server.timeout = 30
+        with pytest.raises(failures, match=symptom):
+            assert_off_steps_replay_their_own_graph(tiny, server)
+        if symptom is None:  # the verify graph's buffers have another shape
+            assert "cuda_graph_runner.py" in server.log

@@ -1,0 +1,88 @@
+"""specdial as operators get it: from a wheel or a git URL, with no clone on the path."""
+
+import shutil
+import subprocess
+import sys
+import sysconfig
+import venv
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from specdial.errors import SpecdialError
+from specdial.harness.client import greedy
+from specdial.harness.server import CPU_ENVIRONMENT, CPU_FLAGS, Server
+from support import REPO, trees
+from support.runs import prompts
+
+pytestmark = pytest.mark.once
+
+
+def call(*command, cwd):
+    done = subprocess.run(list(map(str, command)), cwd=cwd, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.fixture(scope="module")
+def clone(tmp_path_factory):
+    """The working tree, committed, so that the test also holds before a commit."""
+    folder = tmp_path_factory.mktemp("clone")
+    for name in ("overlay", "patches"):
+        shutil.copytree(REPO / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(REPO / name, folder)
+    trees.commit(folder)
+    return folder
+
+
+def operator_environment(folder):
+    """An unpatched SGLang, and its dependencies. No .pth file of the test environment is read."""
+    venv.create(folder, symlinks=True)
+    site = Path(sysconfig.get_path("purelib", vars={"base": folder}))
+    trees.pristine(site, whole=True)
+    libraries = [path for path in sys.path if path.endswith("site-packages")]
+    linked = folder / "libraries"
+    linked.mkdir()
+    for entry in (entry for library in libraries for entry in Path(library).iterdir()):
+        if "specdial" not in entry.name and not (linked / entry.name).exists():
+            (linked / entry.name).symlink_to(entry)
+    (site / "libraries.pth").write_text(f"{linked}\n")
+    return folder / "bin"
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_install_patch_and_serve(tiny, clone, source, tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTHONPATH")
+    monkeypatch.chdir(tmp_path)
+    programs = operator_environment(tmp_path / "venv")
+    pip = [programs / "python", "-m", "pip"]
+    requirement = f"git+file://{clone}"
+    if source == "wheel":
+        call(*pip, "wheel", "--no-deps", clone, cwd=tmp_path)
+        (requirement,) = tmp_path.glob("specdial-*.whl")
+        shipped = {f"specdial/{p.relative_to(REPO)}" for p in REPO.glob("patches/*/*")}
+        assert shipped <= set(zipfile.ZipFile(requirement).namelist())
+    installed = call(*pip, "install", requirement, cwd=tmp_path).strip().splitlines()[-1]
+    assert installed.split()[2:] == ["specdial-0.1.0"]
+    assert str(tmp_path / "venv") in call(programs / "specdial", "apply-patches", cwd=tmp_path)
+    call(programs / "specdial", "apply-patches", "--check", cwd=tmp_path)
+
+    flags, variables = tiny.flags("chain")
+    launch = ([*CPU_FLAGS, *flags], {**CPU_ENVIRONMENT, **variables})
+    launcher = (programs / "python", "-m", "sglang.launch_server")
+    with Server(*launch, launcher) as server:
+        server.wait()
+        server.generate(prompts(3), [greedy(count) for count in (20, 6, 6)])
+        status = server.status()
+    assert status["plain_steps"] >= 5
+    assert status["speculating"]
+
+    if source == "wheel":
+        (scheduler,) = tmp_path.glob("venv/lib/*/site-packages/sglang/srt/managers/scheduler.py")
+        original = trees.pristine(tmp_path / "original") / "srt/managers/scheduler.py"
+        original.replace(scheduler)
+        with Server(*launch, launcher) as server, pytest.raises(SpecdialError) as refusal:
+            server.wait()
+        assert "will not run half-patched" in str(refusal.value)

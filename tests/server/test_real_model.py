@@ -1,0 +1,35 @@
+"""SmolLM2 and the shipped draft."""
+
+import pytest
+
+from specdial.harness.prompts import encode_chats
+from support.runs import assert_switched_cleanly, run, wave
+
+QUESTIONS = [
+    "Mia packs 6 boxes with 14 candles in each and gives away 9. How many are left?",
+    "A bus goes 45 miles each hour for 4 hours. How far does it go?",
+    "Name a colour.",
+    "What is 7 plus 8?",
+]
+
+
+@pytest.fixture(scope="module")
+def requests(smol):
+    return wave(encode_chats(smol.tokenizer, QUESTIONS), long=36, short=5)
+
+
+def test_plain_decoding_equals_transformers(smol, requests):
+    with smol.start() as server:
+        assert run(server, requests).tokens == smol.greedy(requests)
+
+
+def test_switching_keeps_the_tokens_and_the_draft(smol, requests, worker):
+    with smol.start(worker) as server:
+        switched = assert_switched_cleanly(server, requests, smol.greedy(requests))
+    assert switched.total("spec_accept_token_num") / switched.total("spec_verify_ct") > 0.7
+
+
+def test_in_bfloat16_the_check_accepts_the_fill_and_rejects_a_wrong_one(smol):
+    with smol.start("chain", "--dtype", "bfloat16", "--skip-server-warmup") as server:
+        assert server.status()["draft_upkeep"] == "fill"
+        assert "the fill differs" in server.probe("check_fill", "position")

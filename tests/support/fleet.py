@@ -1,0 +1,97 @@
+"""The servers that tests share, by name."""
+
+import functools
+
+import torch
+
+from specdial.harness import tiny
+from support import HAS_V1, RELEASE
+from support.forked import ForkedServer
+from support.runs import THRESHOLD
+
+CHAIN = ["--speculative-eagle-topk", 1, "--speculative-num-draft-tokens", 4]
+TREE = ["--speculative-eagle-topk", 4, "--speculative-num-draft-tokens", 8]
+# By name: the draft's shape, and whether overlap scheduling is on.
+WORKERS = {"chain": (CHAIN, False), "tree": (TREE, False), "overlap": (CHAIN, True)}
+if not HAS_V1:
+    WORKERS["overlap-tree"] = (TREE, True)
+
+GRAPHS = {"SPECDIAL_CPU_GRAPHS": "1"}
+
+
+def worker_class(worker):
+    return "EAGLEWorker" if HAS_V1 and not WORKERS[worker][1] else "EAGLEWorkerV2"
+
+
+def overlap_setting(overlap):
+    """Flags and variables."""
+    if overlap:
+        return [], {"SGLANG_ENABLE_SPEC_V2": "True"} if RELEASE == "0.5.9" else {}
+    return ["--disable-overlap-schedule"], {}
+
+
+class Models:
+    def __init__(self, target, draft):
+        self.target, self.draft = target, draft
+        self.servers = {}
+
+    def flags(self, worker=None, threshold=THRESHOLD):
+        """A worker of None is plain decoding, and a threshold of None is stock speculation."""
+        flags = ["--model-path", self.target, "--dtype", "float32", "--max-total-tokens", 4096]
+        overlap, variables = overlap_setting(worker is not None and WORKERS[worker][1])
+        if worker is not None:
+            flags += ["--speculative-algorithm", "EAGLE3", "--speculative-num-steps", 3]
+            flags += ["--speculative-draft-model-path", self.draft, *WORKERS[worker][0]]
+            if threshold is not None:
+                flags += ["--speculative-disable-batch-threshold", threshold]
+        return [*flags, *overlap], variables
+
+    def start(self, worker=None, *more, threshold=THRESHOLD, environment=None, fault=None):
+        """A server of the caller's own, to use in a `with` block."""
+        flags, variables = self.flags(worker, threshold)
+        server = ForkedServer([*flags, *more], {**variables, **(environment or {})}, fault)
+        try:
+            server.wait(timeout=300)
+        except BaseException:
+            server.stop()
+            raise
+        return server
+
+    def shared(self, worker=None):
+        if worker not in self.servers or not self.servers[worker].running:
+            self.servers[worker] = self.start(worker, "--enable-metrics")
+        return self.servers[worker]
+
+    def stop(self):
+        for server in self.servers.values():
+            server.stop()
+
+    @functools.cached_property
+    def model(self):
+        from transformers import AutoModelForCausalLM
+
+        return AutoModelForCausalLM.from_pretrained(self.target, dtype=torch.float32)
+
+    @functools.cached_property
+    def tokenizer(self):
+        from transformers import AutoTokenizer
+
+        return AutoTokenizer.from_pretrained(self.target)
+
+    @functools.cache  # noqa: B019 (both live for the whole run)
+    def _greedy(self, prompt, count):
+        tokens, cache, step = [], None, torch.tensor([prompt])
+        with torch.no_grad():
+            for _ in range(count):
+                output = self.model(step, past_key_values=cache, use_cache=True)
+                cache, step = output.past_key_values, output.logits[:, -1:].argmax(-1)
+                tokens.append(int(step))
+        return tokens
+
+    def greedy(self, requests):
+        """What transformers generates."""
+        return [self._greedy(tuple(request.prompt), request.tokens) for request in requests]
+
+
+def tiny_models(folder):
+    return Models(tiny.write_target(folder / "target"), tiny.write_draft(folder / "draft"))

@@ -1,0 +1,90 @@
+"""Real SGLang servers that are forked from a process with SGLang imported, and carry a probe.
+
+test_launch.py and test_packaging.py start servers as operators do, with spawned schedulers.
+"""
+
+import contextlib
+import multiprocessing
+import os
+import runpy
+import signal
+import sys
+import tempfile
+import threading
+from multiprocessing.connection import Client as Connection
+
+from specdial.harness.server import CPU_FLAGS, Server
+
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(["support.preload"])
+
+
+def _serve(flags, variables, fault, owner):
+    os.setsid()
+    os.environ.update(variables)
+    folder = tempfile.tempdir = variables["TMPDIR"]
+    log = os.open(f"{folder}/log", os.O_WRONLY | os.O_APPEND)
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+
+    def end_with_owner():
+        with contextlib.suppress(EOFError):
+            owner.recv()
+        os.killpg(0, signal.SIGKILL)
+
+    threading.Thread(target=end_with_owner, daemon=True).start()
+    multiprocessing.set_start_method("fork", force=True)
+    multiprocessing.set_start_method = lambda *args, **kwargs: None
+
+    from support import faults, probe
+
+    probe.install(folder)
+    if fault:
+        getattr(faults, fault)()
+    sys.argv = ["sglang.launch_server", *flags]
+    runpy.run_module("sglang.launch_server", run_name="__main__")
+
+
+class ForkedServer(Server):
+    def __init__(self, flags, environment=None, fault=None):
+        self.fault = fault
+        # /health then answers without generating, which would move the counters.
+        quiet = {"SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "false"}
+        super().__init__([*CPU_FLAGS, *flags], {**quiet, **(environment or {})})
+        self.timeout = 180
+
+    def _start(self, flags, variables):
+        theirs, self._owner = _CONTEXT.Pipe(duplex=False)
+        self._process = _CONTEXT.Process(target=_serve, args=(flags, variables, self.fault, theirs))
+        self._process.start()
+        theirs.close()
+        self.pid = self._process.pid
+
+    def _end(self):
+        if not self._owner.closed:
+            self._owner.close()
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self.pid, signal.SIGKILL)
+        self._process.join()
+
+    @property
+    def running(self):
+        return self._process.is_alive()
+
+    def probe_all(self, name, *args):
+        """Calls a method of probe.Probe in every scheduler, between two steps."""
+        connections = [Connection(str(path)) for path in sorted(self.folder.glob("probe-*"))]
+        for connection in connections:
+            connection.send((name, args))
+        answers = []
+        for connection in connections:
+            with connection:
+                assert connection.poll(self.timeout), f"the probe did not answer {name}"
+                answers.append(connection.recv())
+        for answer in answers:
+            if isinstance(answer, Exception):
+                raise answer
+        return answers
+
+    def probe(self, name, *args):
+        return self.probe_all(name, *args)[0]

@@ -1,0 +1,94 @@
+"""Runs a scripted load on a server, and the checks that every switching run must pass."""
+
+import itertools
+import random
+import uuid
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from specdial.harness.client import greedy
+
+THRESHOLD = 2
+ALWAYS = 40  # a threshold that no test's load passes
+
+
+@dataclass
+class Request:
+    prompt: list[int]
+    tokens: int
+    at: int = 0  # the decode step after which it arrives
+    sampling: dict = field(default_factory=dict)
+
+
+@dataclass
+class Run:
+    replies: list[dict]
+    steps: list[dict]
+    draft_kv: list[np.ndarray | None]
+    counters: dict[str, int]  # what this run added
+
+    @property
+    def tokens(self):
+        return [reply["output_ids"] for reply in self.replies]
+
+    @property
+    def modes(self):
+        return [on for on, _ in itertools.groupby(step["on"] for step in self.steps)]
+
+    def total(self, key, count=None):
+        return sum(reply["meta_info"].get(key, 0) for reply in self.replies[:count])
+
+
+def prompts(count, seed=0, shortest=5, longest=30):
+    """For the tiny target."""
+    rng = random.Random(seed)
+    lengths = [rng.randint(shortest, longest) for _ in range(count)]
+    return [[rng.randrange(3, 128) for _ in range(length)] for length in lengths]
+
+
+def wave(texts, long=60, short=10, **sampling):
+    """Two long requests see the load rise above the threshold and fall again."""
+    early = [Request(prompt, long, sampling=sampling) for prompt in texts[:2]]
+    return early + [Request(prompt, short + index, at=4) for index, prompt in enumerate(texts[2:])]
+
+
+def run(server, requests, threshold=None, watch_draft=False, flush=True, **options):
+    """`threshold` is None for a server without our flags."""
+    if flush:
+        server.flush_cache()
+    if threshold is not None:
+        server.set(speculative_disable_batch_threshold=threshold)
+    server.probe_all("reset", watch_draft)
+    before = server.status() if threshold is not None else {}
+    ids = [f"at{request.at}-{uuid.uuid4().hex}" for request in requests]
+    sampling = [greedy(request.tokens, **request.sampling) for request in requests]
+    replies = server.generate(
+        [request.prompt for request in requests], sampling, rid=ids, **options
+    )
+    after = server.status() if before else {}
+    steps, snapshots = server.probe("record")
+    counters = {key: after[key] - before[key] for key in before if type(before[key]) is int}
+    return Run(replies, steps, [(snapshots or {}).get(rid) for rid in ids], counters)
+
+
+def draft_kv_gap(first, second):
+    """The largest difference in the draft's K and V, over the positions that both runs saw."""
+    gaps = []
+    for a, b in zip(first.draft_kv, second.draft_kv, strict=True):
+        length = min(len(a), len(b))
+        gaps.append(np.abs(a[:length] - b[:length]).max())
+    return np.max(gaps)
+
+
+def assert_switched_cleanly(server, requests, expected_tokens, always=ALWAYS):
+    """On, off and on again, with plain decoding's tokens and always-on's draft state."""
+    switched = run(server, requests, THRESHOLD, watch_draft=True)
+    assert switched.tokens == expected_tokens, "tokens differ"
+    assert switched.modes == [True, False, True], "the threshold was not crossed both ways"
+    assert all(step["on"] == (step["requests"] <= THRESHOLD) for step in switched.steps)
+    always = run(server, requests, always, watch_draft=True)
+    assert always.modes == [True]
+    assert always.tokens == expected_tokens, "tokens differ"
+    assert draft_kv_gap(switched, always) < 1e-4, "the draft's KV differs"
+    return switched

@@ -1,0 +1,113 @@
+import subprocess
+import sys
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from specdial.control.policy import ThresholdPolicy
+from specdial.control.settings import MAX_BATCH, RESUME, THRESHOLD, Settings, SettingsError
+from specdial.runtime import load
+from specdial.runtime.switch import Load, Switch
+
+
+@pytest.mark.parametrize("value", [8, "8", " 8 ", "+8"])
+def test_a_threshold_reads_the_same_from_every_source(value):
+    assert Settings.parse({THRESHOLD: value}) == Settings(8)
+
+
+@pytest.mark.parametrize(
+    "value", [-1, "-1", "", "8.5", 8.0, True, "1e3", "1_0", [8], "8,16", "9" * 5000]
+)
+def test_a_malformed_threshold_is_refused(value):
+    with pytest.raises(SettingsError, match="--speculative-disable-batch-threshold must be"):
+        Settings.parse({THRESHOLD: value})
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        ({THRESHOLD: 4, RESUME: 5}, r"\(5\) must not be above .* \(4\)"),
+        ({THRESHOLD: 64, MAX_BATCH: 32}, "is above --speculative-max-batch-size"),
+        ({THRESHOLD: 0, MAX_BATCH: 0}, "1 or more"),
+        ({MAX_BATCH: 8}, "--speculative-max-batch-size needs"),
+    ],
+)
+def test_flags_that_disagree_are_refused(values, message):
+    with pytest.raises(SettingsError, match=message):
+        Settings.parse(values)
+
+
+@pytest.mark.parametrize(
+    ("threshold", "largest_graph", "cap", "ceiling"),
+    [
+        (8, 24, 48, 48),
+        (8, 256, 256, 48),
+        (64, 256, 256, 64),
+        (64, 24, 128, 64),
+        (9999, 24, 2048, 9999),
+    ],
+)
+def test_the_request_cap_and_the_graph_ceiling(threshold, largest_graph, cap, ceiling):
+    settings = Settings(threshold)
+    assert (settings.request_cap(largest_graph), settings.graph_ceiling) == (cap, ceiling)
+
+
+@given(st.integers(0, 9), st.lists(st.integers(1, 12)))
+def test_without_a_resume_threshold_only_the_batch_size_counts(threshold, loads):
+    policy = ThresholdPolicy(threshold)
+    assert [policy.decode(n).speculate for n in loads] == [n <= threshold for n in loads]
+
+
+def test_between_the_thresholds_the_mode_stays():
+    policy = ThresholdPolicy(8, resume=4)
+    modes = [policy.decode(n).speculate for n in (8, 9, 8, 5, 4, 8, 9)]
+    assert modes == [True, False, False, False, True, True, False]
+    assert not policy.prefill(running=5, admitted=1)
+
+
+def test_a_server_that_drained_while_off_has_resumed():
+    policy = ThresholdPolicy(8, resume=4)
+    policy.decode(20)
+    assert policy.prefill(running=0, admitted=6)
+    assert policy.decode(6).speculate
+
+
+def test_a_refused_live_change_leaves_the_settings():
+    switch = Switch(Settings(8, resume=4), graph_ceiling=48, facts={})
+    for change in ({THRESHOLD: 49}, {THRESHOLD: 3}, {MAX_BATCH: 64}):
+        with pytest.raises(SettingsError):
+            switch.update(change)
+    assert switch.settings == Settings(8, resume=4)
+    switch.update({THRESHOLD: 3, RESUME: None})
+    assert switch.status()["resume_threshold"] == 3
+
+
+fields = st.integers(0, 65535)
+
+
+@given(
+    st.lists(
+        st.tuples(st.integers(0, 2**26 - 1), st.builds(Load, fields, fields, st.integers(0, 8))),
+        min_size=1,
+    )
+)
+def test_ranks_agree_on_the_largest_load_and_keep_their_own_counts(ranks):
+    packed = [load.pack(*rank) for rank in ranks]
+    assert max(packed) < 2**63
+    counts, agreed = load.unpack(packed)
+    assert counts == [count for count, _ in ranks]
+    assert agreed == tuple(map(max, zip(*(own for _, own in ranks), strict=True)))
+
+
+def test_control_imports_nothing_heavy_and_nothing_of_ours():
+    code = (
+        "import importlib, pkgutil, sys, specdial.control as c;"
+        "found = pkgutil.iter_modules(c.__path__, 'specdial.control.');"
+        "[importlib.import_module(module.name) for module in found];"
+        "print(*sys.modules)"
+    )
+    modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert "specdial.control.policy" in modules
+    assert not {"torch", "sglang", "numpy"} & set(modules)
+    assert {m.split(".")[1] for m in modules if m.startswith("specdial.")} == {"control"}

@@ -1,0 +1,37 @@
+"""The imitation must be as unforgiving as a CUDA graph, or the graph tests prove nothing."""
+
+import pytest
+import torch
+
+from specdial.cpu.graphs import ImitatedGraph, capture
+
+
+def captured(function):
+    graph = ImitatedGraph()
+    with capture(graph):
+        return graph, function()
+
+
+def test_a_replay_reads_the_captured_buffer_and_runs_no_python():
+    inputs, calls = {"x": torch.ones(4)}, []
+    graph, output = captured(lambda: calls.append(1) or (inputs["x"] * 2)[1:].add_(1))
+    inputs["x"].fill_(5)
+    inputs["x"] = torch.zeros(4)
+    graph.replay()
+    assert (output.tolist(), calls) == ([11, 11, 11], [1])
+
+
+@pytest.mark.parametrize("read", [lambda x: x.sum().item(), torch.nonzero, lambda x: x[x > 0]])
+def test_a_host_read_cannot_be_captured(read):
+    with pytest.raises(RuntimeError, match="reads a value on the host"):
+        captured(lambda: read(torch.ones(2)))
+
+
+def test_a_replay_ruins_the_output_of_a_graph_captured_later():
+    x = torch.ones(2)
+    (first, kept), (second, ruined) = captured(lambda: x + 1), captured(lambda: x + 2)
+    second.replay()
+    first.replay()
+    assert ruined.isnan().all()
+    second.replay()
+    assert (kept.tolist(), ruined.tolist()) == ([2, 2], [3, 3])
