@@ -10,6 +10,8 @@ from specdial.errors import SpecdialError
 # that apply-patches needs nothing but the standard library.
 COMMANDS = {
     "apply-patches": ("specdial.patching.command", "patch SGLang, check it, or revert it"),
+    "doctor": ("specdial.doctor", "say what a server with these flags would get"),
+    "drift": ("specdial.patching.drift", "report which patches and hooks fit an SGLang version"),
     "refresh-patches": ("specdial.patching.refresh", "regenerate a series from an edited tree"),
 }
 
@@ -28,7 +30,11 @@ def main(argv: list[str] | None = None) -> int:
     )
     module.add_arguments(parser)
     try:
-        return int(module.run(parser.parse_args(argv[1:])))
+        if hasattr(module, "TAKES_SERVER_FLAGS"):
+            args, args.server_flags = parser.parse_known_args(argv[1:])
+        else:
+            args = parser.parse_args(argv[1:])
+        return int(module.run(args))
     except SpecdialError as error:
         print(f"specdial: {error}", file=sys.stderr)
         return 1

@@ -11,7 +11,7 @@ from support import fleet
 from support.runs import THRESHOLD, Request, assert_switched_cleanly, prompts, run, wave
 
 WAVE = wave(prompts(5))
-FLAGS = ["--cuda-graph-max-bs", 8, "--speculative-max-batch-size", 5, "--context-length", 128]
+FLAGS = [fleet.LARGEST_GRAPH, 8, "--speculative-max-batch-size", 5, "--context-length", 128]
 
 
 def start(models, worker, fault=None):
@@ -29,7 +29,7 @@ def assert_off_steps_replay_their_own_graph(models, server):
 def test_graphs(tiny, worker):
     with start(tiny, worker) as server:
         assert_off_steps_replay_their_own_graph(tiny, server)
-        assert server.probe("graphs") == ([1, 2, 4, 8], [1, 2, 3, 4, 5])
+        assert server.probe("graphs") == [[1, 2, 3, 4, 5, 6, 7, 8], [1, 2, 3, 4, 5]]
         assert re.search(r"\d+ MiB are reserved for the graphs of off steps", server.log)
 
         beyond = [Request(prompt, 4 + index) for index, prompt in enumerate(prompts(10))]

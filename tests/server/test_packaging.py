@@ -1,5 +1,6 @@
 """specdial as operators get it: from a wheel or a git URL, with no clone on the path."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -13,6 +14,7 @@ import pytest
 from specdial.errors import SpecdialError
 from specdial.harness.client import greedy
 from specdial.harness.server import CPU_ENVIRONMENT, CPU_FLAGS, Server
+from specdial.patching.series import shipped
 from support import REPO, trees
 from support.runs import prompts
 
@@ -52,6 +54,27 @@ def operator_environment(folder):
     return folder / "bin"
 
 
+def test_the_dockerfiles_install_steps_without_docker(clone, tmp_path, monkeypatch):
+    """As in SGLang's image, the tree is a git checkout that is installed in editable mode."""
+    monkeypatch.delenv("PYTHONPATH")
+    programs = operator_environment(tmp_path / "venv")
+    (site,) = tmp_path.glob("venv/lib/*/site-packages")
+    checkout = tmp_path / "sgl-workspace" / "sglang"
+    (checkout / "python").mkdir(parents=True)
+    (site / "sglang").rename(checkout / "python" / "sglang")
+    (site / "editable.pth").write_text(f"{checkout / 'python'}\n")
+    monkeypatch.setenv("PATH", f"{programs}:{os.environ['PATH']}")
+
+    lines = (REPO / "Dockerfile").read_text().replace("\\\n", " ").splitlines()
+    assert f"ARG SGLANG_RELEASE={shipped()[-1].release}" in lines
+    sources = [line.split()[1:-1] for line in lines if line.startswith("COPY ")]
+    assert {name for names in sources for name in names} == {p.name for p in clone.glob("[!.]*")}
+    for line in lines:
+        if line.startswith("RUN "):
+            call("sh", "-c", line[4:].replace("/opt/specdial", str(clone)), cwd=tmp_path)
+    call(programs / "specdial", "apply-patches", "--check", "--source", checkout, cwd=tmp_path)
+
+
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_install_patch_and_serve(tiny, clone, source, tmp_path, monkeypatch):
     monkeypatch.delenv("PYTHONPATH")
@@ -62,8 +85,8 @@ def test_install_patch_and_serve(tiny, clone, source, tmp_path, monkeypatch):
     if source == "wheel":
         call(*pip, "wheel", "--no-deps", clone, cwd=tmp_path)
         (requirement,) = tmp_path.glob("specdial-*.whl")
-        shipped = {f"specdial/{p.relative_to(REPO)}" for p in REPO.glob("patches/*/*")}
-        assert shipped <= set(zipfile.ZipFile(requirement).namelist())
+        patches = {f"specdial/{p.relative_to(REPO)}" for p in REPO.glob("patches/*/*")}
+        assert patches <= set(zipfile.ZipFile(requirement).namelist())
     installed = call(*pip, "install", requirement, cwd=tmp_path).strip().splitlines()[-1]
     assert installed.split()[2:] == ["specdial-0.1.0"]
     assert str(tmp_path / "venv") in call(programs / "specdial", "apply-patches", cwd=tmp_path)

@@ -26,7 +26,7 @@ def test_plain_decoding_equals_transformers(smol, requests):
 def test_switching_keeps_the_tokens_and_the_draft(smol, requests, worker):
     with smol.start(worker) as server:
         switched = assert_switched_cleanly(server, requests, smol.greedy(requests))
-    assert switched.total("spec_accept_token_num") / switched.total("spec_verify_ct") > 0.7
+    assert switched.accepted / switched.total("spec_verify_ct") > 0.7
 
 
 def test_in_bfloat16_the_check_accepts_the_fill_and_rejects_a_wrong_one(smol):

@@ -8,6 +8,7 @@ import pytest
 from specdial.harness.client import RequestError
 from support import RELEASE, fleet
 from support.runs import (
+    ACCEPTED,
     ALWAYS,
     THRESHOLD,
     Request,
@@ -30,7 +31,7 @@ def test_crossing_the_threshold_both_ways_changes_no_token(tiny, server):
     on = [step for step in switched.steps if step["on"]]
     assert switched.counters["speculative_steps"] == len(on)
     assert switched.counters["plain_steps"] == len(switched.steps) - len(on) >= 9
-    assert switched.total("spec_accept_token_num") > 10
+    assert switched.accepted > 10
 
 
 def test_start_up_names_the_worker_the_reason_and_the_threshold(server, worker):
@@ -84,7 +85,7 @@ def test_acceptance_after_resume_equals_always_on(server):
     ]
     always = run(server, rest, ALWAYS)
     for resumed, expected in zip(switched.replies, always.replies, strict=False):
-        for key in ("spec_verify_ct", "spec_accept_token_num", "spec_accept_length"):
+        for key in ("spec_verify_ct", ACCEPTED, "spec_accept_length"):
             assert resumed["meta_info"][key] == expected["meta_info"][key]
         assert resumed["meta_info"]["spec_accept_length"] > 1.2
 

@@ -17,7 +17,7 @@ def test_in_half_precision_the_check_accepts_the_fill_and_rejects_wrong_ones(tin
             assert "the fill differs" in server.probe("check_fill", mistake)
         switched = run(server, WAVE, THRESHOLD)
         assert switched.modes == [True, False, True]
-        assert switched.total("spec_accept_token_num") > 10
+        assert switched.accepted > 10
 
 
 @pytest.mark.parametrize(

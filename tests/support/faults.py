@@ -5,7 +5,7 @@ import copy
 from specdial import releases
 from specdial.runtime import fill, upkeep
 from specdial.wrapping import wrap
-from support import RELEASE
+from support import HAS_V1, RELEASE
 
 
 def adapter(module):
@@ -39,17 +39,28 @@ def only_v1_hooked():
     del adapter("steps").WORKERS["EAGLEWorkerV2"]
 
 
+def graph_runners(attached):
+    """The target's: for off steps, and for verifying."""
+    if HAS_V1:
+        return attached.steps.target.view.graph_runner, attached.steps.target.runner.graph_runner
+    return attached.off.state.target_graph_runner, attached.off.target.decode_cuda_graph_runner
+
+
 def off_step_in_verify_graph():
     def change(attached):
-        target = attached.steps.target
-        target.view.graph_runner = target.runner.graph_runner
+        if HAS_V1:
+            attached.steps.target.view.graph_runner = graph_runners(attached)[1]
+        else:
+            del attached.off.changes[-1][1]["decode_cuda_graph_runner"]
 
     after_attaching(change)
 
 
 def stale_attention_buffer():
     def change(attached):
-        wrap(attached.steps.target.view.attn_backend, "plan_graph", lambda *args: None)
+        steps = attached.steps
+        backend = steps.target.view.attn_backend if HAS_V1 else steps.off.state.target_attn_backend
+        wrap(backend, "plan_graph", lambda *args: None)
 
     after_attaching(change)
 

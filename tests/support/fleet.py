@@ -16,6 +16,7 @@ WORKERS = {"chain": (CHAIN, False), "tree": (TREE, False), "overlap": (CHAIN, Tr
 if not HAS_V1:
     WORKERS["overlap-tree"] = (TREE, True)
 
+LARGEST_GRAPH = "--cuda-graph-max-bs" if HAS_V1 else "--cuda-graph-max-bs-decode"
 GRAPHS = {"SPECDIAL_CPU_GRAPHS": "1"}
 
 

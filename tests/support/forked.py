@@ -4,6 +4,7 @@ test_launch.py and test_packaging.py start servers as operators do, with spawned
 """
 
 import contextlib
+import io
 import multiprocessing
 import os
 import runpy
@@ -13,7 +14,10 @@ import tempfile
 import threading
 from multiprocessing.connection import Client as Connection
 
+from specdial import cli
 from specdial.harness.server import CPU_FLAGS, Server
+
+KEY = "admin-key-of-the-tests"
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["support.preload"])
@@ -45,13 +49,36 @@ def _serve(flags, variables, fault, owner):
     runpy.run_module("sglang.launch_server", run_name="__main__")
 
 
+def _command(arguments, variables, answer):
+    os.environ.update(variables)
+    with contextlib.redirect_stdout(io.StringIO()) as output, contextlib.redirect_stderr(output):
+        status = cli.main(arguments)
+    answer.send((status, output.getvalue()))
+
+
+def in_fork(arguments, variables=None):
+    """The exit status and output of a `specdial` command that would import SGLang."""
+    ours, theirs = _CONTEXT.Pipe(duplex=False)
+    process = _CONTEXT.Process(
+        target=_command, args=(list(map(str, arguments)), variables or {}, theirs)
+    )
+    process.start()
+    theirs.close()
+    try:
+        return ours.recv()
+    finally:
+        process.join()
+
+
 class ForkedServer(Server):
     def __init__(self, flags, environment=None, fault=None):
         self.fault = fault
         # /health then answers without generating, which would move the counters.
         quiet = {"SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "false"}
-        super().__init__([*CPU_FLAGS, *flags], {**quiet, **(environment or {})})
-        self.timeout = 180
+        super().__init__(
+            [*CPU_FLAGS, "--admin-api-key", KEY, *flags], {**quiet, **(environment or {})}
+        )
+        self.key, self.timeout = KEY, 180
 
     def _start(self, flags, variables):
         theirs, self._owner = _CONTEXT.Pipe(duplex=False)

@@ -1,13 +1,18 @@
 """Lives in a scheduler process: delays arrivals to exact steps, and reads the draft's state."""
 
+import gc
+import inspect
 import re
+import sys
 import threading
 from multiprocessing.connection import Listener
+from types import FunctionType
 
 import torch
 from sglang.srt.managers.scheduler import Scheduler
 
 from specdial.wrapping import wrap
+from support import faults
 
 
 def install(folder):
@@ -25,6 +30,7 @@ class Probe:
     def __init__(self, scheduler):
         self.scheduler, self.between_steps = scheduler, threading.Lock()
         self.held, self.steps, self.snapshots = [], [], None
+        self.traced = self.layer_calls = None
         wrap(scheduler, "_add_request_to_queue", self._arrive)
         wrap(scheduler, "get_next_batch_to_run", self._admit)
         wrap(scheduler, "run_batch", self._run)
@@ -53,6 +59,8 @@ class Probe:
             stock(req, *args, **kwargs)
 
     def _admit(self, stock, *args, **kwargs):
+        if self.traced is not None:
+            sys.setprofile(self._note_file)
         now = len(self.steps)
         if self.held and not (self.scheduler.last_batch or self.scheduler.waiting_queue):
             now = max(now, min(due for due, _ in self.held))
@@ -66,7 +74,7 @@ class Probe:
         with self.between_steps:
             decoding = not (batch.forward_mode.is_extend() or batch.is_extend_in_batch)
             if decoding and self.snapshots is not None:
-                self._snapshot(batch.reqs)
+                self._snapshot(batch)
             counters = self.attached.switch.counters if self.attached else None
             count, before = len(batch.reqs), counters and counters.draft_forwards
             result = stock(batch, *args, **kwargs)
@@ -81,11 +89,11 @@ class Probe:
     def _draft_cache(self):
         return self.attached.draft.runner.token_to_kv_pool.get_kv_buffer(0)
 
-    def _snapshot(self, reqs):
+    def _snapshot(self, batch):
         table = self.scheduler.req_to_token_pool.req_to_token
-        for req in reqs:
+        for req, row in zip(batch.reqs, batch.req_pool_indices, strict=True):
             if not req.finished():
-                slots = table[req.req_pool_idx, : req.seqlen - 1].long()
+                slots = table[row, : req.seqlen - 1].long()
                 rows = torch.cat([cache[slots].flatten(1) for cache in self._draft_cache()], 1)
                 self.snapshots[req.rid] = rows.float().numpy()
 
@@ -101,11 +109,45 @@ class Probe:
 
     def graphs(self):
         """The batch sizes of the graphs for off steps and for verifying."""
-        target = self.attached.steps.target
-        return sorted(target.view.graph_runner.graphs), sorted(target.runner.graph_runner.graphs)
+        return [runner.capture_bs for runner in faults.graph_runners(self.attached)]
+
+    def count_draft_layer(self):
+        """Passes of the draft's MLP since the last call, counted without specdial's help."""
+        if self.layer_calls is None:
+            mlp = self.scheduler.draft_worker.draft_worker.draft_runner.model.model.layers[0].mlp
+            mlp.register_forward_hook(lambda *_: self.layer_calls.append(1))
+        count, self.layer_calls = len(self.layer_calls or []), []
+        return count
+
+    def trace(self):
+        """From now on, notes the files of specdial that the scheduler runs."""
+        self.traced = set()
+
+    def _note_file(self, frame, event, _):
+        path = frame.f_code.co_filename.partition("overlay/specdial/")[2]
+        probing = (
+            path == "wrapping.py" and frame.f_locals.get("wrapper", print).__module__ == __name__
+        )
+        if event == "call" and path and not probing:
+            self.traced.add(path)
+
+    def traced_files(self):
+        return self.traced
+
+    def wrapped_functions(self):
+        """The file and name of everything in SGLang that the switch has wrapped."""
+        found = set()
+        for function in [item for item in gc.get_objects() if type(item) is FunctionType]:
+            if (
+                function.__code__.co_filename.endswith("specdial/wrapping.py")
+                and function.__closure__
+            ):
+                by = inspect.getclosurevars(function).nonlocals.get("wrapper", print).__module__
+                if by.startswith("specdial.") and not by.endswith(".cpu"):
+                    path = function.__module__.removeprefix("sglang.").replace(".", "/")
+                    found.add((f"{path}.py", function.__qualname__))
+        return found
 
     def check_fill(self, mistake):
-        from support.faults import wrong_fill
-
         draft = self.attached.draft
-        return draft.check(wrong_fill(draft.fill, mistake), self.scheduler.tp_group)
+        return draft.check(faults.wrong_fill(draft.fill, mistake))

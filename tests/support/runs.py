@@ -8,7 +8,9 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from specdial.harness.client import greedy
+from support import RELEASE
 
+ACCEPTED = "spec_accept_token_num" if RELEASE == "0.5.9" else "spec_num_correct_drafts"
 THRESHOLD = 2
 ALWAYS = 40  # a threshold that no test's load passes
 
@@ -36,8 +38,12 @@ class Run:
     def modes(self):
         return [on for on, _ in itertools.groupby(step["on"] for step in self.steps)]
 
-    def total(self, key, count=None):
-        return sum(reply["meta_info"].get(key, 0) for reply in self.replies[:count])
+    def total(self, key):
+        return sum(reply["meta_info"].get(key, 0) for reply in self.replies)
+
+    @property
+    def accepted(self):
+        return self.total(ACCEPTED)
 
 
 def prompts(count, seed=0, shortest=5, longest=30):

@@ -12,6 +12,7 @@ from specdial.cpu.attention import Block, Shape
 
 class BatchedBackend(AttentionBackend):
     def __init__(self, runner: Any) -> None:
+        super().__init__()
         self.table = runner.req_to_token_pool.req_to_token
         self.pool = runner.token_to_kv_pool
         self.window = runner.sliding_window_size
@@ -48,13 +49,16 @@ class BatchedBackend(AttentionBackend):
         if layer.logit_cap or layer.is_cross_attention or sinks is not None:
             raise NotImplementedError("The CPU back end has no logit cap, sinks or cross attention")
         if save_kv_cache:
-            self.pool.set_kv_buffer(layer, batch.out_cache_loc, k, v)
+            self.store(layer, batch, k, v)
         keys, values = self.pool.get_kv_buffer(layer.layer_id)
         q = q.reshape(len(q), layer.tp_q_head_num, -1)
         windowed = layer.sliding_window_size > 0
         return attention.attend(self.plan, q, keys, values, layer.scaling, windowed)
 
     forward_decode = forward_extend
+
+    def store(self, layer: Any, batch: Any, k: Tensor, v: Tensor) -> None:
+        self.pool.set_kv_buffer(layer, batch.out_cache_loc, k, v)
 
     def support_triton(self) -> bool:
         return False
@@ -113,9 +117,11 @@ class BatchedBackend(AttentionBackend):
 class DraftStepsBackend:
     """One backend for each pass of the draft while it proposes."""
 
+    backend: type[BatchedBackend] = BatchedBackend
+
     def __init__(self, runner: Any, topk: int, steps: int) -> None:
         self.topk, self.steps = topk, steps
-        self.attn_backends = [BatchedBackend(runner) for _ in range(steps - 1)]
+        self.attn_backends = [self.backend(runner) for _ in range(steps - 1)]
 
     def _shapes(self, batch: Any) -> list[tuple[BatchedBackend, Shape]]:
         lens = batch.seq_lens.long()
@@ -139,3 +145,32 @@ class DraftStepsBackend:
     def init_forward_metadata_replay_cuda_graph(self, batch: Any, bs: int) -> None:
         for backend, shape in self._shapes(batch):
             backend.plan_graph(shape, batch.req_pool_indices, capturing=False)
+
+
+class StagedBackend(BatchedBackend):
+    """For releases that hand a backend the whole batch before a graph's capture or replay."""
+
+    def __init__(self, runner: Any) -> None:
+        super().__init__(runner)
+        from sglang.srt.mem_cache.memory_pool import KVWriteLoc
+
+        self.write_loc = KVWriteLoc
+        self.req_to_token_pool, self.token_to_kv_pool = runner.req_to_token_pool, self.pool
+        for name in {"runner_ids", "kv_index_translator"} & vars(runner).keys():
+            setattr(self, name, getattr(runner, name))
+
+    def store(self, layer: Any, batch: Any, k: Tensor, v: Tensor) -> None:
+        self.pool.set_kv_buffer(layer, self.write_loc(batch.out_cache_loc), k, v)
+
+    def init_forward_metadata_out_graph(self, batch: Any, in_capture: bool = False) -> None:
+        size, spec = batch.batch_size, batch.spec_info
+        reqs, lens = batch.req_pool_indices[:size], batch.seq_lens[:size]
+        self._plan_graph(reqs, lens, batch.forward_mode, spec, in_capture)
+
+
+class StagedDraftStepsBackend(DraftStepsBackend, AttentionBackend):
+    backend = StagedBackend
+
+    def init_forward_metadata_out_graph(self, batch: Any, in_capture: bool = False) -> None:
+        for backend, shape in self._shapes(batch):
+            backend.plan_graph(shape, batch.req_pool_indices, in_capture)

@@ -91,4 +91,6 @@ def pool_handle() -> tuple[int, int]:
 
 def install() -> None:
     for device in (torch.cuda, torch.cpu):
+        # SGLang asks in order to record events inside a graph, and a CPU has none to record.
+        vars(device).update(is_current_stream_capturing=lambda: False)
         vars(device).update(CUDAGraph=ImitatedGraph, graph=capture, graph_pool_handle=pool_handle)

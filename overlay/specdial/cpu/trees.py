@@ -88,6 +88,7 @@ def _walk(
 
 def verify_greedy(target_predict: Tensor, topk: int = -1, **tree: Tensor) -> Any:
     best = target_predict.tolist()
+    tree = {name.replace("retrieve", "retrive"): table for name, table in tree.items()}
     return _walk(lambda row, node, _: best[row][node], **tree)
 
 

@@ -9,8 +9,8 @@ from specdial.patching import diff, transaction
 from specdial.patching.series import Reader, Series, for_release, shipped
 from specdial.patching.tree import RECORD, Record, Tree
 
-# Consecutive releases differ in over a third of the fingerprinted files; local edits in a few.
-EDITED_SHARE = 0.1
+# Of the fingerprinted files. Local edits touch a few; a new release changes many.
+EDITED_SHARE = 0.15
 
 
 @dataclass(frozen=True)
@@ -53,44 +53,68 @@ def unpatched(tree: Tree) -> dict[str, bytes]:
     return files
 
 
-def nearest(read: Reader) -> tuple[Series, list[str]]:
-    """The series whose release has most files in common with a tree, and the files that differ."""
-    candidates = [(series, series.differing_files(read)) for series in reversed(shipped())]
-    return min(candidates, key=lambda pair: len(pair[1]) / len(pair[0].fingerprints))
+@dataclass(frozen=True)
+class Fit:
+    """How a series suits a tree without specdial's lines."""
+
+    series: Series
+    differing: list[str]  # core files that are not the release's
+    conflicts: list[str]
+    broken_hooks: list[str]
+    patched: dict[str, bytes]
+
+    @classmethod
+    def of(cls, series: Series, read: Reader) -> "Fit":
+        patched: dict[str, bytes] = {}
+        conflicts = []
+        for hunk in series.hunks:
+            try:
+                patched[hunk.path] = hunk.apply(patched.get(hunk.path) or read(hunk.path) or b"")
+            except diff.ConflictError as conflict:
+                conflicts.append(f"{hunk.path}: {conflict if read(hunk.path) else 'it is gone'}")
+        differing = series.differing_files(read)
+        return cls(series, differing, conflicts, series.broken_hooks(read), patched)
+
+    @property
+    def problems(self) -> list[str]:
+        return list(dict.fromkeys([*self.conflicts, *self.broken_hooks]))
+
+
+def nearest(read: Reader) -> Fit:
+    """The release that a tree is an edited copy of, or else the series that fits it best."""
+    closest = min(shipped(), key=lambda series: series.edited_share(read))
+    if closest.edited_share(read) <= EDITED_SHARE:
+        return Fit.of(closest, read)
+    fits = [Fit.of(series, read) for series in shipped()]
+    return min(fits, key=lambda fit: (len(fit.problems), fit.series.edited_share(read)))
 
 
 def plan_apply(tree: Tree, allow_untested: bool = False) -> Plan:
     files = unpatched(tree)
     read = cache(lambda path: files.get(path) or tree.read(path))
-    series, differing = nearest(read)
-    other_release = re.fullmatch(r"[\d.]+(post\d+)?", tree.version) and (
-        tree.version != series.release
-    )
-    untested = len(differing) > (0 if other_release else EDITED_SHARE * len(series.fingerprints))
-    if untested and not (allow_untested or _is_applied(series, tree)):
+    fit = nearest(read)
+    series = fit.series
+    # A version string never picks the series, but it can tell a small release from local edits.
+    is_release = re.fullmatch(r"[\d.]+(post\d+)?", tree.version) and tree.version != "0.0.0"
+    limit = 0 if is_release and tree.version != series.release else EDITED_SHARE
+    untested = series.edited_share(read) > limit
+    if untested and not allow_untested and _missing(series, tree):
         supported = ", ".join(one.release for one in shipped())
         raise SpecdialError(
             f"{tree.root} (version {tree.version}) is not a release that specdial supports: "
-            f"{len(differing)} of its core files differ from {series.release}, {differing[0]} "
-            f"among them. Install one of {supported}, or pass --allow-untested to try the nearest "
-            "series after checking every hook. Nothing was changed."
+            f"{len(fit.differing)} of its core files differ from {series.release}, "
+            f"{fit.differing[0]} among them. Install one of {supported}, or pass --allow-untested "
+            "to try the nearest series after checking every hook. Nothing was changed."
         )
-
-    problems = series.broken_hooks(read)
-    for hunk in series.hunks:
-        try:
-            files[hunk.path] = hunk.apply(files.get(hunk.path, b""))
-        except diff.ConflictError as conflict:
-            problems.append(f"{hunk.path}: {conflict}")
-    if problems:
+    if fit.problems:
         way_out = "Install a supported release" if untested else "Undo those edits (git stash)"
         raise SpecdialError(
             f"The patches for SGLang {series.release} do not fit {tree.root}:\n  "
-            + "\n  ".join(problems)
+            + "\n  ".join(fit.problems)
             + f"\n{way_out} or reinstall SGLang, then run the command again. Nothing was changed."
         )
     record = Record(series.release, untested, series.patches)
-    return Plan(tree, _changed(tree, {**files, RECORD: record.encode()}), record)
+    return Plan(tree, _changed(tree, {**files, **fit.patched, RECORD: record.encode()}), record)
 
 
 def plan_revert(tree: Tree) -> Plan:
@@ -110,10 +134,6 @@ def require_applied(tree: Tree, release: str) -> None:
 
 def _missing(series: Series, tree: Tree) -> list[diff.Hunk]:
     return [hunk for hunk in series.hunks if not hunk.is_applied(tree.read(hunk.path) or b"")]
-
-
-def _is_applied(series: Series, tree: Tree) -> bool:
-    return not _missing(series, tree)
 
 
 def _changed(tree: Tree, wanted: dict[str, bytes | None]) -> dict[str, bytes | None]:

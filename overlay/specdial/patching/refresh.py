@@ -64,9 +64,9 @@ def _patches(series: Series, pristine: Tree, edited: Tree, new: str | None) -> d
 def _diff(path: str, old: bytes, new: bytes) -> str:
     """With the least context that places every hunk, in both directions."""
     for context in range(1, 20):
-        lines = (content.decode().splitlines(keepends=True) for content in (old, new))
+        a, b = (content.decode().splitlines(keepends=True) for content in (old, new))
         text = "".join(
-            difflib.unified_diff(*lines, f"a/sglang/{path}", f"b/sglang/{path}", n=context)
+            difflib.unified_diff(a, b, f"a/sglang/{path}", f"b/sglang/{path}", n=context)
         )
         hunks = diff.parse(text)
         if all(

@@ -61,6 +61,9 @@ class Series:
         known = self.fingerprints.items()
         return [path for path, digest in known if fingerprint(read(path) or b"") != digest]
 
+    def edited_share(self, read: Reader) -> float:
+        return len(self.differing_files(read)) / len(self.fingerprints)
+
     def broken_hooks(self, read: Reader) -> list[str]:
         broken = []
         for (path, name), expected in self.hooks.items():

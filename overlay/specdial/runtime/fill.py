@@ -17,8 +17,11 @@ TOLERANCE = {torch.float32: 1e-3, torch.float16: 5e-3, torch.bfloat16: 2e-2}
 
 
 class Eagle3Fill:
-    def __init__(self, model: Any, layer: Any, store: Store) -> None:
-        self.model, self.layer, self.store = model, layer, store
+    def __init__(self, model: Any, store: Store) -> None:
+        self.model, self.store = model, store
+        self.layer = model.midlayer if hasattr(model, "midlayer") else model.layers[0]
+        self.joint_norm = getattr(model, "input_norm", None)
+        self.tap_norms = getattr(model, "fc_norm", None)
 
     def features(self, hidden: torch.Tensor) -> torch.Tensor:
         """The target's states at the draft's width, which the draft takes in place of the taps.
@@ -27,6 +30,11 @@ class Eagle3Fill:
         """
         if hidden.shape[-1] == self.model.config.hidden_size:
             return hidden.clone()
+        if self.joint_norm is not None:
+            hidden = self.joint_norm(hidden)
+        if self.tap_norms is not None:
+            taps = zip(self.tap_norms, hidden.chunk(len(self.tap_norms), dim=-1), strict=True)
+            hidden = torch.cat([norm(tap) for norm, tap in taps], dim=-1)
         return F.linear(hidden, self.model.fc.weight, self.model.fc.bias)
 
     def write(
@@ -47,18 +55,15 @@ class Eagle3Fill:
 
 
 def prefill_rows(
-    input_ids: torch.Tensor, tail_tokens: torch.Tensor, prefix_lens: list[int], new_lens: list[int]
+    input_ids: torch.Tensor, tails: torch.Tensor, seq_lens: torch.Tensor, new_lens: list[int]
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """The next token and position of every row of a prefill, and each request's last row."""
-    lens = torch.tensor(new_lens)
-    ends = lens.cumsum(0)
-    positions = torch.arange(int(ends[-1])) + (
-        torch.tensor(prefix_lens) + lens - ends
-    ).repeat_interleave(lens)
-    last = (ends - 1).to(input_ids.device, non_blocking=True)
-    next_tokens = input_ids[: len(positions)].roll(-1)
-    next_tokens.index_copy_(0, last, tail_tokens.to(next_tokens.dtype))
-    return next_tokens, positions.to(input_ids.device, non_blocking=True), last
+    lens, device = torch.tensor(new_lens), input_ids.device
+    owner = torch.repeat_interleave(lens).to(device, non_blocking=True)
+    last = (lens.cumsum(0) - 1).to(device, non_blocking=True)
+    positions = torch.arange(len(owner), device=device) + (seq_lens - 1 - last)[owner]
+    next_tokens = input_ids[: len(owner)].roll(-1)
+    return next_tokens.index_copy_(0, last, tails.to(next_tokens.dtype)), positions, last
 
 
 def mismatch(expected: torch.Tensor, filled: torch.Tensor) -> str | None:

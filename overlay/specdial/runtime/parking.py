@@ -1,41 +1,105 @@
-"""Parked requests: those whose draft state holds the target's features in place of a proposal."""
+"""The draft's side of off steps, as far as it is the same on every release.
 
+The fill parks a request: its draft state holds the target's features in place of a proposal. The
+state keeps the usual shape, so SGLang filters, merges and relays it as its own until the resume.
+"""
+
+from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from specdial.runtime import upkeep
+from specdial.runtime.fill import Eagle3Fill, prefill_rows
+from specdial.runtime.switch import Counters
 
-class Parked:
-    def __init__(self) -> None:
+
+class Filler(ABC):
+    group: Any  # the target's tensor-parallel group
+
+    def __init__(self, runner: Any, topk: int, counters: Counters) -> None:
+        self.runner, self.topk, self.counters = runner, topk, counters
+        self.table = runner.req_to_token_pool.req_to_token
+        self.fill: Eagle3Fill | None = None
+        self.why_no_fill: str | None = None
         # True after any fill, even of no rows, so that all ranks resume on the same step.
-        self.pending = False
+        self.any_parked = False
 
-    def add(self, reqs: list[Any]) -> None:
-        self.pending = True
-        for req in reqs:
-            req.specdial_parked = True
+    @abstractmethod
+    def context(self) -> AbstractContextManager[None]:
+        """The parallel groups and backends under which SGLang runs the draft."""
 
-    def remove(self, reqs: list[Any]) -> None:
-        for req in reqs:
-            req.specdial_parked = False
+    @abstractmethod
+    def extend_trial(self, trial: upkeep.Trial) -> None:
+        """A real pass of the draft."""
 
-    def take(self, reqs: list[Any], device: torch.device) -> Tensor:
-        """Which requests of a decode batch were parked. None is afterwards."""
-        rows = [getattr(req, "specdial_parked", False) for req in reqs]
-        self.remove(reqs)
-        self.pending = False
-        return torch.tensor(rows, dtype=torch.bool).to(device, non_blocking=True)
+    def check(self, candidate: Eagle3Fill) -> str | None:
+        with self.context():
+            fault = upkeep.check(candidate, self.runner, self.extend_trial)
+        return upkeep.agreed(fault, self.group)
 
-    @staticmethod
-    def no_proposals(count: int, topk: int, device: torch.device) -> tuple[Tensor, Tensor]:
-        probs = torch.zeros((count, topk), dtype=torch.float32, device=device)
-        return probs, torch.zeros((count, topk), dtype=torch.int64, device=device)
+    def try_fill(self, candidate: Eagle3Fill) -> None:
+        self.why_no_fill = self.check(candidate)
+        self.fill = None if self.why_no_fill else candidate
+
+    def no_features(self) -> Tensor:
+        """For an idle DP rank."""
+        config = self.runner.model_config
+        return torch.empty((0, config.hidden_size), dtype=config.dtype, device=self.table.device)
+
+    def write(self, hidden: Tensor, tokens: Tensor, positions: Tensor, slots: Tensor) -> Tensor:
+        """Fills these rows, and returns their features."""
+        assert self.fill is not None
+        if not len(slots):
+            return self.no_features()
+        features = self.fill.features(hidden[: len(slots)])
+        self.fill.write(features, tokens.long(), positions, slots)
+        self.counters.filled_tokens += len(slots)
+        return features
+
+    def write_prefill(self, batch: Any, lens: list[int], hidden: Tensor, tails: Tensor) -> Tensor:
+        """Returns the features of each request's last row, which is paired with its `tails`."""
+        if not batch.reqs:
+            return self.no_features()
+        tokens, positions, last = prefill_rows(batch.input_ids, tails, batch.seq_lens, lens)
+        return self.write(hidden, tokens, positions, batch.out_cache_loc)[last]
+
+    def fills_prefill(self, reqs: list[Any], speculate: bool) -> bool:
+        if speculate or self.fill is None:
+            _mark(reqs, False)  # an earlier chunk may have been filled
+            return False
+        return True
+
+    def park(self, reqs: list[Any], state: Any, features: Tensor) -> Any:
+        self.any_parked = True
+        _mark(reqs, True)
+        state.hidden_states, shape = features, (len(reqs), self.topk)
+        state.topk_p = features.new_zeros(shape, dtype=torch.float32)
+        state.topk_index = features.new_zeros(shape, dtype=torch.int64)
+        return state
+
+    def take_parked(self, batch: Any) -> tuple[Tensor, Tensor]:
+        """Which rows of a decode batch were parked, and the slot of each one's last position.
+
+        The other rows go through the resume too, so that every rank has the batch that DP
+        attention agreed on. They write to slot 0, the pool's padding, and `merge` drops them.
+        """
+        rows = [getattr(req, "specdial_parked", False) for req in batch.reqs]
+        _mark(batch.reqs, False)
+        self.any_parked = False
+        parked = torch.tensor(rows, dtype=torch.bool).to(self.table.device, non_blocking=True)
+        return parked, self.table[batch.req_pool_indices, batch.seq_lens - 1].long() * parked
+
+
+def _mark(reqs: list[Any], parked: bool) -> None:
+    for req in reqs:
+        req.specdial_parked = parked
 
 
 def merge(state: Any, fresh: Any, parked: Tensor) -> None:
     """Not in place: the state's tensors may be a graph's outputs."""
     for name in ("topk_p", "topk_index", "hidden_states"):
-        setattr(
-            state, name, torch.where(parked[:, None], getattr(fresh, name), getattr(state, name))
-        )
+        new, old = getattr(fresh, name), getattr(state, name)
+        setattr(state, name, torch.where(parked[:, None], new, old))

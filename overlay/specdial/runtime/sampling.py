@@ -7,7 +7,9 @@ from specdial.runtime.switch import UNVERIFIABLE
 
 
 def _penalised(params: Any) -> bool:
-    return bool(params.frequency_penalty or params.presence_penalty)
+    return bool(
+        params.frequency_penalty or params.presence_penalty or params.repetition_penalty != 1
+    )
 
 
 def _sampled(params: Any) -> bool:
@@ -19,7 +21,6 @@ _USES: dict[str, Callable[[Any], Any]] = {
     "penalties": lambda req: _penalised(req.sampling_params),
     "min_new_tokens": lambda req: 0 < req.sampling_params.min_new_tokens >= len(req.output_ids),
     "sampling_seed": lambda req: _sampled(req.sampling_params),
-    "logit_bias": lambda req: req.sampling_params.logit_bias,
     "custom_logit_processor": lambda req: req.custom_logit_processor,
     "return_logprob": lambda req: req.return_logprob,
     "return_hidden_states": lambda req: req.return_hidden_states,

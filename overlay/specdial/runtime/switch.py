@@ -22,7 +22,6 @@ UNVERIFIABLE = (
     "penalties",
     "min_new_tokens",
     "sampling_seed",
-    "logit_bias",
     "custom_logit_processor",
     "return_logprob",
     "return_hidden_states",

@@ -9,7 +9,7 @@ from specdial.runtime.fill import Eagle3Fill, mismatch
 
 DRAFTS = ("LlamaForCausalLMEagle3",)
 # These store K and V as the layer hands them over, through the pool's own method.
-BACKENDS = ("flashinfer", "triton", "fa3", "trtllm_mha", "torch_native")
+BACKENDS = ("flashinfer", "triton", "fa3", "trtllm_mha", "torch_native", "intel_amx")
 POOLS = ("MHATokenToKVPool",)
 TRIAL_TOKENS = 8
 
@@ -22,25 +22,36 @@ class Trial(NamedTuple):
     slots: torch.Tensor
 
 
-def unlisted(draft: Any, target: Any, backends: list[str]) -> str | None:
-    """Why the fill does not cover these model runners, or None if it does."""
-    model, pool = draft.model, draft.token_to_kv_pool
-    if type(model).__name__ not in DRAFTS:
-        return f"there is no fill for {type(model).__name__}"
-    if model.quant_config is not None:
+def unlisted_by_config(draft: Any, target: Any, backends: list[str], kv_dtype: Any) -> str | None:
+    """Why the fill does not cover these ModelConfigs, or None if it does."""
+    config = draft.hf_config
+    if config.architectures[0] not in DRAFTS:
+        return f"there is no fill for {config.architectures[0]}"
+    if config.num_hidden_layers != 1:
+        return "the draft has more than one layer"
+    if draft.quantization is not None:
         return "the draft is quantised"
-    if target.model_config.is_multimodal or model.model.is_mrope_enabled:
+    if target.is_multimodal or "mrope_section" in (getattr(config, "rope_scaling", None) or {}):
         return "the model is multimodal"
-    if type(pool).__name__ not in POOLS or pool.dtype != draft.model_config.dtype:
-        return f"there is no fill for a {type(pool).__name__} of {pool.dtype}"
+    if kv_dtype != draft.dtype:
+        return f"there is no fill for a KV cache of {kv_dtype}"
     if unknown := [name for name in backends if name not in BACKENDS]:
         return f"there is no fill for the {unknown[0]} attention backend"
     return None
 
 
+def unlisted(draft: Any, target: Any, backends: list[str]) -> str | None:
+    """The same for loaded model runners."""
+    pool = draft.token_to_kv_pool
+    reason = unlisted_by_config(draft.model_config, target.model_config, backends, pool.dtype)
+    if not reason and type(pool).__name__ not in POOLS:
+        return f"there is no fill for a {type(pool).__name__}"
+    return reason
+
+
 @torch.no_grad()
-def check(fill: Eagle3Fill, draft: Any, group: Any, extend: Callable[[Trial], None]) -> str | None:
-    """Compares the fill with a real draft extend, on an idle server. All ranks agree."""
+def check(fill: Eagle3Fill, draft: Any, extend: Callable[[Trial], None]) -> str | None:
+    """Compares the fill with a real draft extend, on an idle server."""
     device, config = draft.device, draft.model_config
     table, pool = draft.req_to_token_pool.req_to_token, draft.token_to_kv_pool
     seeded = torch.Generator().manual_seed(0)
@@ -62,8 +73,11 @@ def check(fill: Eagle3Fill, draft: Any, group: Any, extend: Callable[[Trial], No
     expected = take_written()
     table[0, :TRIAL_TOKENS] = 0
     fill.write(fill.features(trial.hidden), trial.tokens, positions, trial.slots)
-    fault = next(filter(None, map(mismatch, expected, take_written())), None)
+    return next(filter(None, map(mismatch, expected, take_written())), None)
 
+
+def agreed(fault: str | None, group: Any) -> str | None:
+    """The first fault of any rank."""
     faults: list[str | None] = [fault] * group.world_size
     if group.world_size > 1:
         torch.distributed.all_gather_object(faults, fault, group=group.cpu_group)

@@ -73,8 +73,8 @@ def fit(draft: Draft, samples: list[Sample], epochs: int, state_file: Path) -> N
         scale = min(1, (update + 1) / 10, (1 - progress) / 0.6)
         steps = 1 if progress < 0.3 else 3  # unrolling is wasted on a draft that knows nothing
         batch = [draft(sample, steps) for sample in order[update * BATCH : (update + 1) * BATCH]]
-        loss = sum(0.7**step * loss for result in batch for step, (loss, _) in enumerate(result))
-        loss.backward()
+        losses = [0.7**step * loss for result in batch for step, (loss, _) in enumerate(result)]
+        torch.stack(losses).sum().backward()
         torch.nn.utils.clip_grad_norm_(draft.parameters(), 1.0)
         for optimizer, rate in zip(optimizers, (MATRIX_RATE, NORM_RATE), strict=True):
             optimizer.param_groups[0]["lr"] = rate * scale

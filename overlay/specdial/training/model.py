@@ -48,8 +48,8 @@ class Draft(nn.Module):
             # start out attending to their own position.
             self.q_proj.weight[: inner // 2] *= 2
             self.k_proj.weight[: inner // 2] = self.q_proj.weight[: inner // 2]
-            self.fc.weight *= 0.3
-            self.norm.weight *= 0.7
+            self.fc.weight.mul_(0.3)
+            self.norm.weight.mul_(0.7)
 
     def forward(self, sample: Sample, steps: int) -> list[tuple[torch.Tensor, torch.Tensor]]:
         """Returns the loss and the rate of agreement with the target, for each draft step."""

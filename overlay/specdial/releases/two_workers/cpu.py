@@ -1,25 +1,20 @@
 """Puts the CPU back end in place. Everything here runs at import or start-up."""
 
-import contextlib
 import importlib.util
-from types import SimpleNamespace
 from typing import Any
 
 from specdial.cpu import platform
+from specdial.releases.common import cpu
 from specdial.wrapping import on_import, replace, swapped, wrap
 
 
 def install() -> None:
-    platform.prepare_process()
+    cpu.install(_supply)
 
     @on_import("sglang.srt.server_args")
     def _(module: Any) -> None:
         wrap(module.ServerArgs, "_handle_cpu_backends", _set_defaults)
         wrap(module.ServerArgs, "_handle_attention_backend_compatibility", _keep_graphs)
-
-    @on_import("sglang.srt.managers.scheduler")
-    def _(module: Any) -> None:
-        wrap(module.Scheduler, "init_model_worker", _supply_kernels)
 
 
 def _set_defaults(stock: Any, args: Any) -> None:
@@ -42,44 +37,20 @@ def _keep_graphs(stock: Any, args: Any) -> None:
         args.disable_cuda_graph = disabled
 
 
-def _supply_kernels(stock: Any, scheduler: Any) -> None:
-    if scheduler.server_args.device == "cpu":
-        _supply_attention()
-        _supply_speculation()
-        if not scheduler.server_args.disable_cuda_graph:
-            _imitate_graphs()
-    stock(scheduler)
+def _supply(scheduler: Any) -> None:
+    from sglang.srt.mem_cache import allocator
 
+    from specdial.cpu import backend, slots
 
-def _supply_attention() -> None:
-    import torch
-    from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
-    from sglang.srt.mem_cache import allocator, memory_pool
-    from sglang.srt.speculative.draft_utils import DraftBackendFactory
-
-    from specdial.cpu import slots, trees
-    from specdial.cpu.backend import BatchedBackend, DraftStepsBackend
-
-    ATTENTION_BACKENDS["torch_native"] = BatchedBackend
-    replace(
-        DraftBackendFactory,
-        create_decode_backend=lambda self: DraftStepsBackend(
-            self.draft_model_runner, self.topk, self.speculative_num_steps
-        ),
-        create_draft_extend_backend=lambda self: BatchedBackend(self.draft_model_runner),
-    )
+    cpu.supply_attention("torch_native", backend.BatchedBackend, backend.DraftStepsBackend)
     replace(
         allocator,
         alloc_extend_kernel=slots.alloc_extend_kernel,
         alloc_decode_kernel=slots.alloc_decode_kernel,
     )
-    replace(memory_pool.MHATokenToKVPool, _init_kv_copy_and_warmup=platform.do_nothing)
-    replace(torch.Tensor, record_stream=platform.do_nothing)
-    replace(torch.cuda, synchronize=platform.do_nothing)
-
-    @on_import("sglang.srt.constrained.xgrammar_backend")
-    def _(module: Any) -> None:
-        replace(module.XGrammarGrammar, apply_vocab_mask=staticmethod(trees.apply_token_bitmask))
+    _supply_speculation()
+    if not scheduler.server_args.disable_cuda_graph:
+        _imitate_graphs()
 
 
 def _supply_speculation() -> None:
@@ -96,7 +67,8 @@ def _supply_speculation() -> None:
 
     replace(spec_utils, assign_req_to_token_pool=slots.assign_req_to_token_pool)
     replace(eagle_worker, assign_draft_cache_locs=slots.assign_draft_cache_locs)
-    replace(eagle_worker_v2, fill_new_verified_id=slots.fill_last_accepted)
+    for name in {"fill_new_verified_id", "fill_bonus_tokens"} & vars(eagle_worker_v2).keys():
+        setattr(eagle_worker_v2, name, slots.fill_last_accepted)
     replace(
         eagle_info,
         align_evict_mask_to_page_size=slots.align_evict_mask_to_page_size,
@@ -120,10 +92,8 @@ def _supply_speculation() -> None:
 def _imitate_graphs() -> None:
     """Sends a CPU through the graph runners that a CUDA device gets."""
     from sglang.srt.model_executor import cuda_graph_runner, model_runner
-    from sglang.srt.model_executor.forward_batch_info import ForwardMode
     from sglang.srt.speculative import eagle_worker, eagle_worker_v2
 
-    from specdial.cpu import graphs
     from specdial.cpu.backend import DraftStepsBackend
 
     def capture_target(stock: Any, runner: Any) -> None:
@@ -146,10 +116,7 @@ def _imitate_graphs() -> None:
         ):
             stock(worker)
 
-    graphs.install()
-    no_stream = contextlib.nullcontext(SimpleNamespace(stream=None))
-    replace(cuda_graph_runner, graph_capture=lambda: no_stream)
-    replace(ForwardMode, is_cpu_graph=ForwardMode.is_cuda_graph)
+    cpu.imitate_graphs(cuda_graph_runner)
     wrap(model_runner.ModelRunner, "init_device_graphs", capture_target)
     wrap(eagle_worker.EAGLEWorker, "init_cuda_graphs", capture_draft)
     wrap(eagle_worker_v2.EagleDraftWorker, "init_cuda_graphs", capture_draft)

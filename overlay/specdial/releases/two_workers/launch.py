@@ -1,52 +1,19 @@
 """Checks and completes the server's arguments, before SGLang resolves those of speculation."""
 
-import logging
 from typing import Any
 
-from sglang.srt.environ import envs
-
-from specdial.control.settings import THRESHOLD, Settings, SettingsError, flag
-from specdial.errors import SpecdialError
-
-logger = logging.getLogger("specdial")
-
-ALGORITHMS = ("EAGLE", "EAGLE3", "NEXTN", "STANDALONE")
+from specdial.releases.common import launch
 
 
 def configure(args: Any) -> None:
-    try:
-        settings = Settings.parse(vars(args))
-    except SettingsError as error:
-        raise SpecdialError(str(error)) from None
-    _refuse_unsupported(args)
+    settings = launch.read_settings(args)
+    launch.refuse_unsupported(args)
+    if args.enable_mamba_extra_buffer():  # plain and speculative steps track its states differently
+        raise launch.cannot_switch("--mamba-scheduler-strategy extra_buffer")
     vars(args).update(settings.values())
     if args.max_running_requests is None and not _has_recurrent_state(args):
-        ranks = args.dp_size
-        args.max_running_requests = ranks * settings.request_cap(args.cuda_graph_max_bs)
-        logger.warning(
-            "specdial: max_running_requests is %d, in place of SGLang's default for "
-            "speculation. Set --max-running-requests to choose another.",
-            args.max_running_requests,
-        )
-
-
-def _refuse_unsupported(args: Any) -> None:
-    if args.speculative_algorithm is None:
-        raise SpecdialError(
-            f"{flag(THRESHOLD)} has no speculation to control. Add --speculative-algorithm "
-            "(for example EAGLE3, with --speculative-draft-model-path), or remove the flag."
-        )
-    if args.speculative_algorithm not in ALGORITHMS:
-        raise SpecdialError(
-            f"specdial cannot switch --speculative-algorithm {args.speculative_algorithm}. "
-            f"Use one of {', '.join(ALGORITHMS)}, or remove {flag(THRESHOLD)}."
-        )
-    for field in ("enable_multi_layer_eagle", "enable_pdmux"):
-        if getattr(args, field):
-            raise SpecdialError(f"specdial cannot switch under {flag(field)}. Remove one of them.")
-    if args.enable_dp_attention and envs.SGLANG_SCHEDULER_SKIP_ALL_GATHER.get():
-        raise SpecdialError(
-            "With SGLANG_SCHEDULER_SKIP_ALL_GATHER, ranks cannot agree on when to switch. Unset it."
+        args.max_running_requests = launch.lifted_cap(
+            settings, args.dp_size, args.cuda_graph_max_bs
         )
 
 
@@ -56,4 +23,34 @@ def _has_recurrent_state(args: Any) -> bool:
 
     runner = object.__new__(ModelRunner)  # SGLang's list of hybrid models is in its properties
     runner.model_config, runner.is_draft_worker = args.get_model_config(), False
+    runner._linear_attn_registry_cache = None
     return runner.mambaish_config is not None
+
+
+def why_worker(args: Any) -> str:
+    overlap = "off" if args.disable_overlap_schedule else "on"
+    return f"overlap scheduling is {overlap} (see SGLANG_ENABLE_SPEC_V2)"
+
+
+def draft_backends(args: Any) -> list[str]:
+    own = args.speculative_draft_attention_backend
+    return [own] if own else list(args.get_attention_backends())
+
+
+def preview(flags: list[str]) -> launch.Preview:
+    from sglang.srt.server_args import prepare_server_args
+    from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
+
+    args = prepare_server_args(flags)
+    args.check_server_args()
+    algorithm = SpeculativeAlgorithm.from_string(args.speculative_algorithm)
+    worker = None if algorithm.is_none() else algorithm.create_worker(args).__name__
+    target = args.get_model_config()
+    args.context_length = target.context_len  # as the worker does before it loads the draft
+    costs = ["mixed chunked prefill stays off"]
+    if args.disable_overlap_schedule:
+        costs.append("overlap scheduling stays off")
+    draft = launch.draft_config(args, args)
+    return launch.Preview(
+        args, worker, why_worker(args), target, draft, draft_backends(args), costs
+    )

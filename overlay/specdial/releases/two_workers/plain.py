@@ -5,35 +5,15 @@ as a verify.
 """
 
 import copy
-import logging
 from typing import Any
 
 from sglang.srt.model_executor.forward_batch_info import CaptureHiddenMode
 from sglang.srt.model_executor.model_runner import ModelRunner
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 
-from specdial.runtime.memory import MIB, plain_graph_bytes
+from specdial.releases.two_workers import names
+from specdial.runtime.graphs import reserve_for_off_graphs
 from specdial.wrapping import swapped, wrap
-
-logger = logging.getLogger("specdial")
-
-
-def divide_graph_sizes(args: Any, ceiling: int) -> list[int]:
-    """Limits the speculative graphs to `ceiling`, and returns the sizes for off steps."""
-    sizes = plain = list(args.cuda_graph_bs)
-    if sizes == args._generate_cuda_graph_batch_sizes():  # so the operator gave no list
-        with swapped(args, speculative_algorithm=None):
-            plain = args._generate_cuda_graph_batch_sizes()
-        # SGLang's two lists differ in step, so the speculative one may end a little higher.
-        plain = sorted({*plain, max(sizes)})
-    if ceiling < max(sizes):
-        # Sizes that DP attention cannot split evenly are dropped later, so round up.
-        unit = args.tp_size // args.dp_size if args.enable_dp_attention else 1
-        unit *= 2 if args.enable_two_batch_overlap else 1
-        args.cuda_graph_bs = [size for size in sizes if size < ceiling] + [
-            -(-ceiling // unit) * unit
-        ]
-    return plain
 
 
 def reserve_memory(sizes: list[int]) -> None:
@@ -42,15 +22,13 @@ def reserve_memory(sizes: list[int]) -> None:
     def size_pool(stock: Any, runner: Any, total_gib: float) -> Any:
         if runner.is_draft_worker:
             return stock(runner, total_gib)
-        config, cap = runner.model_config, runner.server_args.max_running_requests
-        used = sorted({min(size, cap) for size in sizes})
-        needed = plain_graph_bytes(used, config.context_len, config.vocab_size, config.hidden_size)
-        logger.info("specdial: %d MiB are reserved for the graphs of off steps.", needed // MIB)
-        fraction = runner.mem_fraction_static - needed / (total_gib * 1024 * MIB)
+        cap = runner.server_args.max_running_requests
+        needed_gib = reserve_for_off_graphs(sizes, cap, runner.model_config) / 2**30
+        fraction = runner.mem_fraction_static - needed_gib / total_gib
         with swapped(runner, mem_fraction_static=fraction):
             return stock(runner, total_gib)
 
-    wrap(ModelRunner, "profile_max_num_token", size_pool)
+    wrap(ModelRunner, names.SIZE_POOL, size_pool)
 
 
 class PlainTarget:

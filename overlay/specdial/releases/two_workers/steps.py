@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 
+from specdial.releases.common.attach import is_prefill
+from specdial.releases.two_workers import names
 from specdial.releases.two_workers.draft import Draft
 from specdial.releases.two_workers.plain import PlainTarget
 from specdial.runtime.switch import Counters
@@ -15,13 +17,14 @@ from specdial.wrapping import swapped, wrap
 class Steps:
     """Attached to one worker. `begin` must be called before each of its forward passes."""
 
-    why: str
-    unverifiable = ("min_p", "penalties", "min_new_tokens")
+    unverifiable: tuple[str, ...] = ("min_p", "penalties", "min_new_tokens")
 
     def __init__(
         self, scheduler: Any, target: PlainTarget, draft: Draft, counters: Counters
     ) -> None:
         self.target, self.draft, self.counters = target, draft, counters
+        if scheduler.server_args.enable_deterministic_inference:
+            self.unverifiable += ("sampling_seed",)
         self.batch: Any = None
         self.speculate = True
         wrap(scheduler.draft_worker, "forward_batch_generation", self._forward)
@@ -34,7 +37,7 @@ class Steps:
         if is_prefill(batch):
             return stock(batch)
         if self.speculate:
-            if self.draft.parked.pending:
+            if self.draft.any_parked:
                 self.draft.resume(self.worker_batch(batch))
             return stock(batch)
         result = self.plain_step(batch)
@@ -50,19 +53,13 @@ class Steps:
             output.hidden_states = None  # or overlap scheduling copies them to the host
         return result, state
 
-    def _fills_prefill(self, batch: Any) -> bool:
-        if self.speculate or self.draft.fill is None:
-            self.draft.parked.remove(batch.reqs)
-            return False
-        return True
-
     def _process(self, stock: Any, batch: Any, result: Any) -> None:
         if not hasattr(result, "specdial_plain"):
             stock(batch, result)
             self.counters.verified_requests += len(batch.reqs)
-            self.counters.accepted_tokens += result.num_accepted_tokens
+            self.counters.accepted_tokens += getattr(result, names.ACCEPTED)
             return
-        self.before_plain_result(batch)
+        self.before_plain_result(batch, result)
         with as_plain(batch):
             stock(batch, result)
         self.after_plain_result(batch)
@@ -73,7 +70,7 @@ class Steps:
     def plain_step(self, batch: Any) -> Any:
         raise NotImplementedError
 
-    def before_plain_result(self, batch: Any) -> None:
+    def before_plain_result(self, batch: Any, result: Any) -> None:
         pass
 
     def after_plain_result(self, batch: Any) -> None:
@@ -83,8 +80,6 @@ class Steps:
 class V1(Steps):
     """EAGLEWorker gets the scheduler's batch, with nothing prepared for a decode step."""
 
-    why = "overlap scheduling is off (SGLANG_ENABLE_SPEC_V2=True turns it on)"
-
     def __init__(self, scheduler: Any, target: PlainTarget, counters: Counters) -> None:
         worker = scheduler.draft_worker
         draft = Draft(worker, worker.draft_model_runner, target.runner, counters)
@@ -92,7 +87,7 @@ class V1(Steps):
         wrap(worker, "forward_draft_extend", self._draft_prefill)
 
     def _draft_prefill(self, stock: Any, batch: Any, hidden: Any, tokens: Any, *rest: Any) -> None:
-        if self._fills_prefill(batch):
+        if self.draft.fills_prefill(batch.reqs, self.speculate):
             batch.spec_info = self.draft.after_prefill(self.worker_batch(batch), hidden, tokens)
         else:
             stock(batch, hidden, tokens, *rest)
@@ -102,7 +97,7 @@ class V1(Steps):
 
     def plain_step(self, batch: Any) -> Any:
         if not batch.forward_mode.is_idle():
-            batch.output_ids = batch.spec_info.verified_id.long()
+            batch.output_ids = names.last_tokens(batch.spec_info).long()
             batch.seq_lens_sum = int(batch.seq_lens_cpu.sum())  # a verify leaves it stale
             with as_plain(batch):
                 batch.prepare_for_decode()
@@ -120,8 +115,7 @@ class V1(Steps):
 class V2(Steps):
     """EAGLEWorkerV2 gets a ModelWorkerBatch, with slots allocated ahead of its lengths."""
 
-    why = "overlap scheduling is on (SGLANG_ENABLE_SPEC_V2 is set)"
-    unverifiable = (*Steps.unverifiable, "logit_bias", "custom_logit_processor", "return_logprob")
+    unverifiable = (*Steps.unverifiable, "custom_logit_processor", "return_logprob")
 
     def __init__(self, scheduler: Any, target: PlainTarget, counters: Counters) -> None:
         worker = scheduler.draft_worker.draft_worker
@@ -131,7 +125,7 @@ class V2(Steps):
         wrap(worker, "_draft_extend_for_prefill", self._draft_prefill)
 
     def _draft_prefill(self, stock: Any, batch: Any, hidden: Any, tokens: Any, *rest: Any) -> Any:
-        if not self._fills_prefill(batch):
+        if not self.draft.fills_prefill(batch.reqs, self.speculate):
             return stock(batch, hidden, tokens, *rest)
         state = self.draft.after_prefill(batch, hidden, tokens)
         state.new_seq_lens = batch.seq_lens
@@ -141,30 +135,24 @@ class V2(Steps):
         step = copy.copy(batch)  # the scheduler keeps the original's tensors alive
         if not batch.forward_mode.is_idle():
             batch.seq_lens.record_stream(self.device.current_stream())
-            step.input_ids = batch.spec_info.verified_id.long()
+            step.input_ids = names.last_tokens(batch.spec_info).long()
             step.out_cache_loc = self.draft.table[batch.req_pool_indices, batch.seq_lens].long()
             step.seq_lens, step.seq_lens_cpu = batch.seq_lens + 1, batch.seq_lens_cpu + 1
             step.seq_lens_sum += len(batch.reqs)
-            self._count_for_penalties(step)
         # The scheduler waits on this for the new lengths. They are known before the forward
         # pass, so it can prepare the next step meanwhile, as it does on a plain server.
         lengths_known = self.device.Event()
         lengths_known.record()
         result, state = self._decode(step)
         state.new_seq_lens, state.verify_done = step.seq_lens, lengths_known
-        result.next_draft_input = state
+        result.next_draft_input, result.specdial_lens = state, step.seq_lens_cpu
         return result
 
-    def _count_for_penalties(self, step: Any) -> None:
-        """Under speculation v2 never tells the penalisers of a token."""
-        sampling = self.batch.sampling_info
-        if sampling.penalizer_orchestrator.is_required:
-            sampling.penalizer_orchestrator.cumulate_output_tokens(step.input_ids)
-            step.sampling_info = sampling.copy_for_forward()
-
-    def before_plain_result(self, batch: Any) -> None:
-        for req in batch.reqs:
-            req.kv_committed_len += 1
+    def before_plain_result(self, batch: Any, result: Any) -> None:
+        # Some releases commit the token as they allocate, and may have done so for the next step.
+        for req, length in zip(batch.reqs, result.specdial_lens.tolist(), strict=True):
+            if not (req.is_retracted or req.finished()):
+                req.kv_committed_len = max(req.kv_committed_len, length)
 
 
 WORKERS: dict[str, type[V1] | type[V2]] = {
@@ -173,10 +161,6 @@ WORKERS: dict[str, type[V1] | type[V2]] = {
     "EAGLEWorkerV2": V2,
     "StandaloneWorkerV2": V2,
 }
-
-
-def is_prefill(batch: Any) -> bool:
-    return bool(batch.forward_mode.is_extend() or batch.is_extend_in_batch)
 
 
 def as_plain(batch: Any) -> Any:

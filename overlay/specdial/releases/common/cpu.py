@@ -1,0 +1,66 @@
+"""The CPU back end's wiring that every release needs."""
+
+import contextlib
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+from specdial.cpu import platform
+from specdial.wrapping import on_import, replace, wrap
+
+
+def install(supply: Callable[[Any], None]) -> None:
+    """`supply` is called with each scheduler, before it builds its workers."""
+    platform.prepare_process()
+
+    def init_model_worker(stock: Any, scheduler: Any) -> None:
+        if scheduler.server_args.device == "cpu":
+            supply(scheduler)
+        stock(scheduler)
+
+    @on_import("sglang.srt.managers.scheduler")
+    def _(module: Any) -> None:
+        wrap(module.Scheduler, "init_model_worker", init_model_worker)
+
+    @on_import("sglang.cli.utils")
+    def _(module: Any) -> None:
+        # To answer this, `sglang serve` imports a diffusion stack that the environment lacks.
+        replace(module, get_is_diffusion_model=platform.do_nothing)
+
+
+def supply_attention(name: str, backend: Any, draft_steps: Any) -> None:
+    import torch
+    from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
+    from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool
+    from sglang.srt.speculative.draft_utils import DraftBackendFactory
+
+    from specdial.cpu import trees
+
+    def for_draft_steps(factory: Any) -> Any:
+        steps = factory.speculative_num_steps
+        return draft_steps(factory.draft_model_runner, factory.topk, steps) if steps > 1 else None
+
+    ATTENTION_BACKENDS[name] = backend
+    replace(
+        DraftBackendFactory,
+        create_decode_backend=for_draft_steps,
+        create_draft_extend_backend=lambda factory: backend(factory.draft_model_runner),
+    )
+    replace(MHATokenToKVPool, _init_kv_copy_and_warmup=platform.do_nothing)
+    replace(torch.Tensor, record_stream=platform.do_nothing)
+    replace(torch.cuda, synchronize=platform.do_nothing)
+
+    @on_import("sglang.srt.constrained.xgrammar_backend")
+    def _(module: Any) -> None:
+        replace(module.XGrammarGrammar, apply_vocab_mask=staticmethod(trees.apply_token_bitmask))
+
+
+def imitate_graphs(runner_module: Any) -> None:
+    from sglang.srt.model_executor.forward_batch_info import ForwardMode
+
+    from specdial.cpu import graphs
+
+    graphs.install()
+    no_stream = contextlib.nullcontext(SimpleNamespace(stream=None))
+    replace(runner_module, graph_capture=lambda *_, **__: no_stream)
+    replace(ForwardMode, is_cpu_graph=ForwardMode.is_cuda_graph)

@@ -1,0 +1,94 @@
+"""Checks of the server's arguments. `args` is anything that has their values as attributes."""
+
+import logging
+from dataclasses import dataclass
+from typing import Any
+
+from sglang.srt.environ import envs
+
+from specdial.control.settings import FIELDS, THRESHOLD, Settings, SettingsError, flag
+from specdial.errors import SpecdialError
+
+logger = logging.getLogger("specdial")
+
+ALGORITHMS = ("EAGLE", "EAGLE3", "NEXTN", "STANDALONE")
+UNSUPPORTED = (
+    "speculative_adaptive",
+    "enable_multi_layer_eagle",
+    "enable_pdmux",
+    "enable_hisparse",
+    "speculative_use_rejection_sampling",
+)
+# With these, DP ranks could not take one decision for one step.
+UNSUPPORTED_VARIABLES = (
+    "SGLANG_SCHEDULER_SKIP_ALL_GATHER",
+    "SGLANG_ENABLE_DP_SPEC_PREFILL_COORDINATION",
+)
+
+
+def read_settings(args: Any) -> Settings:
+    try:
+        return Settings.parse({field: getattr(args, field) for field in FIELDS})
+    except SettingsError as error:
+        raise SpecdialError(str(error)) from None
+
+
+def cannot_switch(what: str) -> SpecdialError:
+    return SpecdialError(f"specdial cannot switch under {what}. Remove that, or {flag(THRESHOLD)}.")
+
+
+def refuse_unsupported(args: Any) -> None:
+    if args.speculative_algorithm is None:
+        raise SpecdialError(
+            f"{flag(THRESHOLD)} has no speculation to control. Add --speculative-algorithm "
+            "(for example EAGLE3, with --speculative-draft-model-path), or remove the flag."
+        )
+    if args.speculative_algorithm.upper() not in ALGORITHMS:
+        raise SpecdialError(
+            f"specdial cannot switch --speculative-algorithm {args.speculative_algorithm}. "
+            f"Use one of {', '.join(ALGORITHMS)}, or remove {flag(THRESHOLD)}."
+        )
+    for field in UNSUPPORTED:
+        if getattr(args, field, False):
+            raise cannot_switch(flag(field))
+    if args.pp_size > 1:
+        raise cannot_switch("--pp-size above 1")
+    for name in UNSUPPORTED_VARIABLES:
+        if hasattr(envs, name) and getattr(envs, name).get():
+            raise cannot_switch(name)
+
+
+def lifted_cap(settings: Settings, ranks: int, largest_graph: int) -> int:
+    cap = ranks * settings.request_cap(largest_graph)
+    logger.warning(
+        "specdial: max_running_requests is %d, in place of SGLang's default for speculation. "
+        "Set --max-running-requests to choose another.",
+        cap,
+    )
+    return cap
+
+
+@dataclass(frozen=True)
+class Preview:
+    """What a server would get, worked out from its flags and the models' configs."""
+
+    args: Any  # resolved
+    worker: str | None
+    why: str
+    target: Any  # ModelConfig
+    draft: Any  # ModelConfig, or None
+    backends: list[str]
+    costs: list[str]  # what this release loses under speculation, even while off
+
+
+def draft_config(server_args: Any, args: Any) -> Any:
+    from sglang.srt.configs.model_config import ModelConfig
+
+    if args.speculative_draft_model_path is None:
+        return None
+    return ModelConfig.from_server_args(
+        server_args,
+        model_path=args.speculative_draft_model_path,
+        model_revision=args.speculative_draft_model_revision,
+        is_draft_model=True,
+    )

@@ -1,0 +1,101 @@
+"""Puts the CPU back end in place. Everything here runs at import or start-up."""
+
+import os
+from typing import Any
+
+from specdial.cpu import platform
+from specdial.releases.common import cpu
+from specdial.wrapping import on_import, replace, swapped, wrap
+
+
+def install() -> None:
+    cpu.install(_supply)
+    os.environ.setdefault("SGLANG_NATIVE_MOVE_KV_CACHE", "1")
+
+    @on_import("sgl_kernel")
+    def _(module: Any) -> None:
+        from specdial.cpu import sgl_kernel
+
+        vars(module).update({name: getattr(sgl_kernel, name) for name in sgl_kernel.__all__})
+
+    @on_import("torchvision")
+    def _(module: Any) -> None:
+        vars(module).setdefault("__version__", "0")
+
+    @on_import("torchvision.transforms.v2.functional._geometry")
+    def _(module: Any) -> None:
+        vars(module).setdefault("_do_native_uint8_resize_on_cpu", platform.do_nothing)
+
+    @on_import("sglang.srt.arg_groups.cuda_graph_hook")
+    def _(module: Any) -> None:
+        wrap(module, "parse_cuda_graph_config", _set_defaults)
+
+    @on_import("sglang.srt.arg_groups.attention_hook")
+    def _(module: Any) -> None:
+        replace(module, _attention_backend_platform_fallbacks=_keep_backend)
+
+    @on_import("sglang.srt.arg_groups.speculative_hook")
+    def _(module: Any) -> None:
+        replace(module, _disable_overlap_schedule_for_cpu=platform.do_nothing)
+
+
+def _keep_backend(view: Any) -> dict[str, Any]:
+    """SGLang would give up its CPU backend, whose place ours takes, on a CPU without AMX."""
+    return {}
+
+
+def _set_defaults(stock: Any, server_args: Any) -> Any:
+    from sglang.srt.arg_groups.overrides import declare_resolution
+
+    if server_args.device == "cpu":
+        defaults = {
+            "attention_backend": "intel_amx",
+            "max_total_tokens": platform.KV_TOKENS,
+            "cuda_graph_max_bs_decode": platform.LARGEST_BATCH,
+            "disable_decode_cuda_graph": not platform.imitating_graphs(),
+            "disable_prefill_cuda_graph": True,
+        }
+        unset = {key: value for key, value in defaults.items() if not getattr(server_args, key)}
+        declare_resolution(server_args, "specdial.cpu", **unset)
+        platform.prepare_launch(server_args.tp_size)
+    return stock(server_args)
+
+
+def _supply(scheduler: Any) -> None:
+    from sglang.srt.managers import overlap_utils
+    from sglang.srt.speculative import eagle_utils
+
+    from specdial.cpu import backend, sgl_kernel
+
+    cpu.supply_attention("intel_amx", backend.StagedBackend, backend.StagedDraftStepsBackend)
+    replace(overlap_utils, gather_spec_extras=sgl_kernel.gather_rows)
+    # As on a GPU: full tree masks, and a verify that samples. Upstream's CPU verify is greedy.
+    replace(eagle_utils, _is_cpu=False)
+    vars(eagle_utils).update(sgl_kernel.SAMPLING)
+    if platform.imitating_graphs():
+        _imitate_graphs()
+
+
+def _imitate_graphs() -> None:
+    """Sends a CPU through the graph runners that a CUDA device gets."""
+    from sglang.srt.model_executor.model_runner_components import cuda_graph_setup
+    from sglang.srt.model_executor.runner import decode_cuda_graph_runner
+    from sglang.srt.speculative import eagle_worker_v2
+
+    def capture_target(stock: Any, *, model_runner: Any, **kwargs: Any) -> Any:
+        capture = stock(model_runner=model_runner, **kwargs)
+        runner = decode_cuda_graph_runner.DecodeCudaGraphRunner(model_runner)
+        return type(capture)(
+            runner=runner, memory_phase=capture.memory_phase, memory_usage_gb=0, capture_time=0
+        )
+
+    def capture_draft(stock: Any, worker: Any) -> None:
+        with (
+            swapped(worker.target_worker, device="xpu"),
+            swapped(eagle_worker_v2, _is_cpu=False, _is_xpu=True),
+        ):
+            stock(worker)
+
+    cpu.imitate_graphs(decode_cuda_graph_runner)
+    wrap(cuda_graph_setup, "capture_decode_graph", capture_target)
+    wrap(eagle_worker_v2.EagleDraftWorker, "_capture_cuda_graphs", capture_draft)

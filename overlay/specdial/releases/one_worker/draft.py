@@ -1,0 +1,145 @@
+"""Keeps the draft's KV cache whole while speculation is off, and resumes it."""
+
+import contextlib
+import copy
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from sglang.srt.layers.logits_processor import LogitsProcessorOutput
+from sglang.srt.managers.schedule_batch import ScheduleBatch
+from sglang.srt.managers.utils import GenerationBatchResult
+from sglang.srt.mem_cache.memory_pool import KVWriteLoc
+from sglang.srt.model_executor.forward_batch_info import (
+    CaptureHiddenMode,
+    ForwardBatch,
+    ForwardMode,
+)
+from sglang.srt.runtime_context import get_parallel
+from sglang.srt.speculative import eagle_worker_v2
+from sglang.srt.speculative.eagle_info import EagleDraftExtendInput, EagleDraftInput
+from sglang.srt.speculative.eagle_utils import _eagle_prefill_tail_tokens
+from torch import Tensor
+
+from specdial.releases.common.attach import count_passes
+from specdial.runtime import fill, parking, upkeep
+from specdial.runtime.switch import Counters
+
+# Later releases enter the draft's scope themselves while they build a state.
+_HAS_SCOPE = hasattr(eagle_worker_v2, "draft_model_scope")
+
+
+class Draft(parking.Filler):
+    def __init__(self, worker: Any, counters: Counters) -> None:
+        self.worker, self.group = worker.draft_worker, get_parallel().tp_group
+        super().__init__(self.worker.draft_runner, self.worker.topk, counters)
+        runner, target = self.runner, worker.target_worker.model_runner
+        backends = [runner.prefill_attention_backend_str, runner.decode_attention_backend_str]
+        self.why_no_fill = upkeep.unlisted(runner, target, backends) or self._unlisted_here()
+
+    def _unlisted_here(self) -> str | None:
+        ids = getattr(self.runner, "runner_ids", None) or self.runner.kv_index_translator
+        if ids.is_translating or get_parallel().attn_dcp_size > 1:
+            return "the KV pool translates or shards its slots"
+        if self.runner.canary_manager is not None:
+            return "the KV canary watches the draft's passes"
+        return None
+
+    def choose_upkeep(self) -> None:
+        """Once the weights are loaded and the pool is backed."""
+        if not self.why_no_fill:
+            self.try_fill(fill.Eagle3Fill(self.runner.model.model, self._store))
+        count_passes(self.counters, self.runner, "forward", 1)
+        steps = self.worker.speculative_num_steps
+        count_passes(self.counters, self.worker.cuda_graph_runner, "execute", steps - 1)
+        self.count_extends(self.worker.cuda_graph_runner_for_draft_extend)
+
+    def count_extends(self, graph_runner: Any) -> None:
+        count_passes(self.counters, graph_runner, "execute", 1)
+
+    def _store(self, layer: Any, slots: Tensor, k: Tensor, v: Tensor) -> None:
+        self.runner.token_to_kv_pool.set_kv_buffer(layer, KVWriteLoc(slots), k, v)
+
+    @contextlib.contextmanager
+    def context(self) -> Iterator[None]:
+        scopes = ["speculative_moe_backend_context", "speculative_moe_a2a_backend_context"]
+        with (
+            eagle_worker_v2.draft_tp_context(self.worker.parallel_layout),
+            contextlib.ExitStack() as stack,
+        ):
+            for name in ["draft_model_scope"] if _HAS_SCOPE else scopes:
+                stack.enter_context(getattr(eagle_worker_v2, name)())
+            yield
+
+    def after_decode(self, batch: Any, result: Any) -> None:
+        """Stands in for the draft extend of an off step."""
+        hidden, tokens = result.logits_output.hidden_states, result.next_token_ids
+        features = self.write(hidden, tokens, batch.seq_lens, batch.out_cache_loc)
+        self.park(batch.reqs, result.next_draft_input, features)
+
+    def after_prefill(self, batch: Any, hidden: Tensor, tokens: Tensor) -> Any:
+        """Stands in for the draft's prefill."""
+        # A chunk's last row is paired with the next token of the prompt.
+        tails = _eagle_prefill_tail_tokens(batch, tokens)
+        features = self.write_prefill(batch, batch.extend_lens, hidden, tails)
+        state = EagleDraftInput(
+            bonus_tokens=tokens, num_tokens_per_req=1, num_tokens_for_logprob_per_req=1
+        )
+        return self.park(batch.reqs, state, features)
+
+    def resume(self, batch: Any, extend: Any) -> None:
+        """Redoes each parked request's last position with `extend`, which is one token wide."""
+        parked, slots = self.take_parked(batch)
+        state, last = batch.spec_info, copy.copy(batch)
+        last.out_cache_loc, last.return_logprob = slots, False
+        hidden, tokens = self.no_features(), slots
+        if batch.reqs:
+            hidden, tokens = state.hidden_states, state.bonus_tokens
+            last.seq_lens = batch.seq_lens - 1
+            if batch.seq_lens_cpu is not None:
+                last.seq_lens_cpu = batch.seq_lens_cpu - 1
+                last.seq_lens_sum = int(last.seq_lens_cpu.sum())
+        result = GenerationBatchResult(
+            logits_output=LogitsProcessorOutput(next_token_logits=None, hidden_states=hidden),
+            next_token_ids=tokens,
+            accept_lens=torch.ones_like(slots, dtype=torch.int32),
+            new_seq_lens=batch.seq_lens,
+            next_draft_input=EagleDraftInput(),
+        )
+        with self.context():
+            extend(last, result)
+        if batch.reqs:
+            parking.merge(state, result.next_draft_input, parked)
+
+    def extend_trial(self, trial: upkeep.Trial) -> None:
+        count, lens = len(trial.slots), torch.tensor([len(trial.slots)])
+        runner, device = self.runner, trial.slots.device
+        batch = ScheduleBatch(reqs=[], device=runner.device, model_config=runner.model_config)
+        vars(batch).update(
+            forward_mode=ForwardMode.EXTEND,
+            spec_algorithm=runner.spec_algorithm,
+            spec_info=EagleDraftExtendInput(
+                hidden_states=trial.hidden, num_tokens_per_req=1, num_tokens_for_logprob_per_req=1
+            ),
+            input_ids=trial.tokens,
+            out_cache_loc=trial.slots,
+            req_pool_indices=torch.zeros_like(lens, device=device),
+            req_pool_indices_cpu=torch.zeros_like(lens),
+            seq_lens=lens.to(device),
+            seq_lens_cpu=lens,
+            seq_lens_sum=count,
+            prefix_lens=[0],
+            extend_lens=[count],
+            extend_num_tokens=count,
+            is_extend_in_batch=True,
+        )
+        forward_batch = ForwardBatch.init_new(
+            batch,
+            runner,
+            capture_hidden_mode=CaptureHiddenMode.LAST,
+            return_hidden_states_before_norm=False,
+        )
+        runner.forward(forward_batch)
+
+    def build_context(self) -> Any:
+        return contextlib.nullcontext() if _HAS_SCOPE else self.context()

@@ -1,0 +1,73 @@
+"""specdial doctor must foresee what the server then does."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from specdial.harness import tiny as tiny_files
+from support import RELEASE, fleet, trees
+from support.forked import in_fork
+
+THRESHOLD = "--speculative-disable-batch-threshold"
+
+
+def doctor(tiny, worker, *more, threshold=2):
+    flags, variables = tiny.flags(worker, threshold)
+    status, output = in_fork(["doctor", "--json", "--device", "cpu", *flags, *more], variables)
+    report = json.loads(output)
+    assert (status == 0) == report["ok"] == (not report["refused"])
+    return report
+
+
+def test_it_agrees_with_the_server(tiny, worker, server):
+    report, status = doctor(tiny, worker), server.status()
+    assert report["refused"] == []
+    assert (report["sglang"], report["patches"]) == (str(trees.INSTALLED), "applied")
+    for key in ("release", "worker", "draft_upkeep", "draft_upkeep_reason"):
+        assert report[key] == status[key]
+    assert report["worker_reason"] in server.log
+    loses_overlap = "overlap scheduling stays off" in report["costs_while_off"]
+    assert loses_overlap == (fleet.worker_class(worker) == "EAGLEWorker")
+
+
+def test_it_foresees_the_fallback(tiny):
+    report = doctor(tiny, "chain", "--kv-cache-dtype", "bfloat16")
+    assert report["draft_upkeep"] == "extend"
+    assert "KV cache" in report["draft_upkeep_reason"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "reason"),
+    [
+        ([THRESHOLD, "-3"], "whole number"),
+        (["--speculative-disable-batch-treshold", "3"], "unrecognized arguments"),
+        (["--speculative-draft-model-path", "/no/such/draft"], "/no/such/draft"),
+        pytest.param(
+            ["--speculative-adaptive"],
+            "cannot switch under --speculative-adaptive",
+            marks=pytest.mark.skipif(RELEASE == "0.5.9", reason="no such flag"),
+        ),
+    ],
+)
+def test_it_says_what_would_be_refused(tiny, flags, reason):
+    (refusal,) = doctor(tiny, "chain", *flags)["refused"]
+    assert reason in refusal
+
+
+def test_a_draft_without_weights_is_refused(tiny, tmp_path):
+    (tiny_files.write_draft(tmp_path) / "model.safetensors").unlink()
+    (refusal,) = doctor(tiny, "chain", "--speculative-draft-model-path", tmp_path)["refused"]
+    assert "holds no weights" in refusal
+
+
+def test_it_reports_the_sglang_that_is_really_imported(tmp_path, monkeypatch):
+    shadow = trees.pristine(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    done = subprocess.run(
+        [sys.executable, "-m", "specdial", "doctor"], capture_output=True, text=True
+    )
+    assert done.returncode == 1
+    assert str(shadow) in done.stdout
+    assert "not applied. Run `specdial apply-patches`" in done.stdout
