@@ -4,9 +4,11 @@ import pytest
 import torch
 
 from specdial.cpu import slots
+from support import HAS_V1
 from support.upstream import kernel
 
 pytestmark = pytest.mark.slow
+paged_kernels = pytest.mark.skipif(not HAS_V1, reason="this release has its own for a CPU")
 BATCH, WIDTH = 4, 64
 
 
@@ -111,6 +113,7 @@ def last_slots(owned):
     return (torch.arange(BATCH) + 100) * 4 + (owned - 1) % 4
 
 
+@paged_kernels
 def test_alloc_extend_kernel():
     theirs, starts, counts = kernel("alloc_extend_kernel"), lens(0, 9), lens(1, 14)
     out = torch.zeros(int(counts.sum()), dtype=torch.int64)
@@ -119,6 +122,7 @@ def test_alloc_extend_kernel():
     assert assert_same(theirs, slots.alloc_extend_kernel, *arguments)
 
 
+@paged_kernels
 def test_alloc_decode_kernel():
     owned, out = lens(1, 6), torch.zeros(BATCH, dtype=torch.int64)
     arguments = (owned + 1, last_slots(owned), torch.randperm(40), out, BATCH, 4)

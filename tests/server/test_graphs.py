@@ -7,7 +7,7 @@ import pytest
 
 from specdial.harness import tiny as tiny_files
 from specdial.harness.client import RequestError
-from support import fleet
+from support import HAS_V1, fleet
 from support.runs import THRESHOLD, Request, assert_switched_cleanly, prompts, run, wave
 
 WAVE = wave(prompts(5))
@@ -62,5 +62,6 @@ def test_the_checks_fail_on_a_misused_graph(tiny, worker, fault, symptom):
         server.timeout = 30
         with pytest.raises(failures, match=symptom):
             assert_off_steps_replay_their_own_graph(tiny, server)
-        if symptom is None:  # the verify graph's buffers have another shape
+        # The verify graph's buffers have another shape. Later releases notice, and run eagerly.
+        if symptom is None and HAS_V1:
             assert "cuda_graph_runner.py" in server.log

@@ -137,6 +137,7 @@ class Probe:
     def wrapped_functions(self):
         """The file and name of everything in SGLang that the switch has wrapped."""
         found = set()
+        gc.unfreeze()
         for function in [item for item in gc.get_objects() if type(item) is FunctionType]:
             if (
                 function.__code__.co_filename.endswith("specdial/wrapping.py")

@@ -98,7 +98,7 @@ class Draft(parking.Filler):
             last.seq_lens = batch.seq_lens - 1
             if batch.seq_lens_cpu is not None:
                 last.seq_lens_cpu = batch.seq_lens_cpu - 1
-                last.seq_lens_sum = int(last.seq_lens_cpu.sum())
+                last.seq_lens_sum = sum(last.seq_lens_cpu.tolist())
         result = GenerationBatchResult(
             logits_output=LogitsProcessorOutput(next_token_logits=None, hidden_states=hidden),
             next_token_ids=tokens,

@@ -94,7 +94,7 @@ def _imitate_graphs() -> None:
     from sglang.srt.model_executor import cuda_graph_runner, model_runner
     from sglang.srt.speculative import eagle_worker, eagle_worker_v2
 
-    from specdial.cpu.backend import DraftStepsBackend
+    from specdial.cpu.backend import BatchedBackend, DraftStepsBackend
 
     def capture_target(stock: Any, runner: Any) -> None:
         def build(_: Any) -> Any:
@@ -110,9 +110,12 @@ def _imitate_graphs() -> None:
             stock(runner)
 
     def capture_draft(stock: Any, worker: Any) -> None:
+        # v2 captures the draft's extend for a few backends only, so ours pass as Triton's.
+        ours = {"TritonMultiStepDraftBackend": DraftStepsBackend, "TritonAttnBackend": BatchedBackend}
+        ours = {name: backend for name, backend in ours.items() if hasattr(eagle_worker_v2, name)}
         with (
             swapped(worker.target_worker, device="cuda"),
-            swapped(eagle_worker_v2, _is_cuda=True, TritonMultiStepDraftBackend=DraftStepsBackend),
+            swapped(eagle_worker_v2, _is_cuda=True, **ours),
         ):
             stock(worker)
 

@@ -98,7 +98,7 @@ class V1(Steps):
     def plain_step(self, batch: Any) -> Any:
         if not batch.forward_mode.is_idle():
             batch.output_ids = names.last_tokens(batch.spec_info).long()
-            batch.seq_lens_sum = int(batch.seq_lens_cpu.sum())  # a verify leaves it stale
+            batch.seq_lens_sum = sum(batch.seq_lens_cpu.tolist())  # a verify leaves it stale
             with as_plain(batch):
                 batch.prepare_for_decode()
         result, batch.spec_info = self._decode(self.worker_batch(batch))
