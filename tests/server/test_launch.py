@@ -78,7 +78,7 @@ def test_the_engine_takes_the_flag_as_a_keyword(tiny, tmp_path):
         ("chain", [THRESHOLD, "eight"], "not 'eight'"),
         ("chain", [THRESHOLD, 2, RESUME, 3], "must not be above"),
         ("chain", [RESUME, 3], f"needs {THRESHOLD}"),
-        (None, [THRESHOLD, 2], "has no speculation to control. Add --speculative-algorithm"),
+        ("plain", [THRESHOLD, 2], "has no speculation to control. Add --speculative-algorithm"),
         ("chain", [THRESHOLD, 2, "--enable-multi-layer-eagle"], "--enable-multi-layer-eagle"),
     ],
 )

@@ -80,3 +80,33 @@ def wrong_fill(right, mistake):
     wrong = copy.copy(right)
     wrong.write = write
     return wrong
+
+
+def length_off_by_one():
+    """After an off step, a request's next step starts one position early."""
+
+    def shorten(stock, attachment, run_batch, batch, *args, **kwargs):
+        if not attachment.switch.decision.speculate and batch.forward_mode.is_decode():
+            batch.seq_lens, batch.seq_lens_cpu = batch.seq_lens - 1, batch.seq_lens_cpu - 1
+        return stock(attachment, run_batch, batch, *args, **kwargs)
+
+    wrap(adapter("attach").Attachment, "_run_batch", shorten)
+
+
+def slot_not_freed():
+    def take_slot(stock, *args):
+        if not taken:
+            taken.append(allocator.alloc(1))
+        return stock(*args)
+
+    def change(attached):
+        nonlocal allocator
+        allocator = attached.scheduler.tp_worker.model_runner.token_to_kv_pool_allocator
+        wrap(attached.draft, "after_decode", take_slot)
+
+    taken, allocator = [], None
+    after_attaching(change)
+
+
+def rank_decides_alone():
+    adapter("attach").Attachment.share_load = lambda *args: None

@@ -36,18 +36,18 @@ class Models:
         self.target, self.draft = target, draft
         self.servers = {}
 
-    def flags(self, worker=None, threshold=THRESHOLD):
-        """A worker of None is plain decoding, and a threshold of None is stock speculation."""
+    def flags(self, worker="plain", threshold=THRESHOLD):
+        """A worker is one of WORKERS, or plain or plain-overlap. No threshold is stock speculation."""
         flags = ["--model-path", self.target, "--dtype", "float32", "--max-total-tokens", 4096]
-        overlap, variables = overlap_setting(worker is not None and WORKERS[worker][1])
-        if worker is not None:
+        overlap, variables = overlap_setting("overlap" in worker)
+        if worker in WORKERS:
             flags += ["--speculative-algorithm", "EAGLE3", "--speculative-num-steps", 3]
             flags += ["--speculative-draft-model-path", self.draft, *WORKERS[worker][0]]
             if threshold is not None:
                 flags += ["--speculative-disable-batch-threshold", threshold]
         return [*flags, *overlap], variables
 
-    def start(self, worker=None, *more, threshold=THRESHOLD, environment=None, fault=None):
+    def start(self, worker="plain", *more, threshold=THRESHOLD, environment=None, fault=None):
         """A server of the caller's own, to use in a `with` block."""
         flags, variables = self.flags(worker, threshold)
         server = ForkedServer([*flags, *more], {**variables, **(environment or {})}, fault)
@@ -58,10 +58,19 @@ class Models:
             raise
         return server
 
-    def shared(self, worker=None):
+    def shared(self, worker="plain"):
         if worker not in self.servers or not self.servers[worker].running:
-            self.servers[worker] = self.start(worker, "--enable-metrics")
+            flags = [
+                "--enable-metrics",
+                "--enable-return-hidden-states",
+                "--enable-custom-logit-processor",
+            ]
+            self.servers[worker] = self.start(worker, *flags)
         return self.servers[worker]
+
+    def plain_like(self, worker):
+        """Plain decoding with the same overlap setting, which changes when penalties count a token."""
+        return self.shared("plain-overlap" if WORKERS[worker][1] else "plain")
 
     def stop(self):
         for server in self.servers.values():
@@ -89,10 +98,23 @@ class Models:
                 tokens.append(int(step))
         return tokens
 
+    def logits(self, tokens):
+        with torch.no_grad():
+            return self.model(torch.tensor([tokens])).logits[0]
+
+    def assert_greedy(self, prompt, output):
+        """Checks a whole answer in one pass. A small gap would mean rounding, not a fault."""
+        logits = self.logits(prompt + output)[len(prompt) - 1 : -1]
+        gaps = logits.amax(-1) - logits[range(len(output)), output]
+        wrong = gaps.nonzero().flatten().tolist()
+        assert not wrong, f"tokens differ at {wrong[0]}, with a logit gap of {gaps[wrong[0]]:.2g}"
+
     def greedy(self, requests):
         """What transformers generates."""
         return [self._greedy(tuple(request.prompt), request.tokens) for request in requests]
 
 
-def tiny_models(folder):
-    return Models(tiny.write_target(folder / "target"), tiny.write_draft(folder / "draft"))
+def tiny_models(folder, target=None, **both):
+    """The keywords change both configs, and `target` only the target's."""
+    target = tiny.write_target(folder / "target", **both, **(target or {}))
+    return Models(target, tiny.write_draft(folder / "draft", **both))

@@ -98,6 +98,13 @@ class ForkedServer(Server):
     def running(self):
         return self._process.is_alive()
 
+    def call(self, path, body=None):
+        try:
+            return super().call(path, body)
+        except OSError as error:
+            error.add_note("The server's log ends:\n" + self.log[-1100:])
+            raise
+
     def probe_all(self, name, *args):
         """Calls a method of probe.Probe in every scheduler, between two steps."""
         connections = [Connection(str(path)) for path in sorted(self.folder.glob("probe-*"))]

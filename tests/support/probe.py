@@ -2,15 +2,19 @@
 
 import gc
 import inspect
+import random
 import re
 import sys
 import threading
 from multiprocessing.connection import Listener
 from types import FunctionType
 
+import psutil
 import torch
+from sglang.srt.managers.io_struct import AbortReq
 from sglang.srt.managers.scheduler import Scheduler
 
+from specdial.control.policy import Decision, ThresholdPolicy
 from specdial.wrapping import wrap
 from support import faults
 
@@ -26,10 +30,23 @@ def install(folder):
     wrap(Scheduler, "__init__", start)
 
 
+class Flipper(ThresholdPolicy):
+    def __init__(self, chance, seed):
+        super().__init__(0)
+        self.chance, self.random, self.on = chance, random.Random(seed), True
+
+    def decode(self, requests):
+        self.on ^= self.random.random() < self.chance
+        return Decision(self.on, "flipped by the probe")
+
+    def prefill(self, running, admitted):
+        return self.random.random() < 0.5
+
+
 class Probe:
     def __init__(self, scheduler):
         self.scheduler, self.between_steps = scheduler, threading.Lock()
-        self.held, self.steps, self.snapshots = [], [], None
+        self.held, self.aborts, self.steps, self.snapshots = [], [], [], None
         self.traced = self.layer_calls = None
         wrap(scheduler, "_add_request_to_queue", self._arrive)
         wrap(scheduler, "get_next_batch_to_run", self._admit)
@@ -50,10 +67,11 @@ class Probe:
                     connection.send(RuntimeError(repr(error)))
 
     def _arrive(self, stock, req, *args, **kwargs):
-        """A request whose id starts with "at7-" joins the queue after 7 decode steps."""
-        due = re.match(r"at(\d+)-", req.rid)
+        """A request "at7-9-..." joins the queue after 7 decode steps, and is aborted after 9."""
+        due = re.match(r"at(\d+)-(\d*)-", req.rid)
         if due and not hasattr(req, "was_held"):
             req.was_held = True
+            self.aborts += [(int(due[2]), req.rid)] if due[2] else []
             self.held.append((int(due[1]), lambda: stock(req, *args, **kwargs)))
         else:
             stock(req, *args, **kwargs)
@@ -68,6 +86,10 @@ class Probe:
             if due <= now:
                 admit()
         self.held = [entry for entry in self.held if entry[0] > now]
+        for due, rid in self.aborts:
+            if due <= now:
+                self.scheduler.abort_request(AbortReq(rid=rid))
+        self.aborts = [entry for entry in self.aborts if entry[0] > now]
         return stock(*args, **kwargs)
 
     def _run(self, stock, batch, *args, **kwargs):
@@ -99,10 +121,28 @@ class Probe:
 
     def reset(self, watch_draft=False):
         """A flush leaves K and V in place, where an earlier run's could plug this run's holes."""
-        self.steps, self.snapshots = [], {} if watch_draft else None
+        self.aborts, self.steps, self.snapshots = [], [], {} if watch_draft else None
         if watch_draft is True:
             for cache in self._draft_cache():
                 cache[:] = torch.ones(cache.shape[1:]).to(cache.dtype)
+
+    def flip(self, chance, seed=0):
+        """Changes mode with this chance on each decode step, until the next live change."""
+        self.attached.switch.policy = Flipper(chance, seed)
+
+    def seed(self, value):
+        torch.manual_seed(value)
+
+    def held_slots(self):
+        """KV slots and request rows that are neither free nor evictable."""
+        scheduler, rows = self.scheduler, self.scheduler.req_to_token_pool
+        free = scheduler.token_to_kv_pool_allocator.available_size()
+        slots = scheduler.max_total_num_tokens - free - scheduler.tree_cache.evictable_size()
+        return slots, rows.size - rows.available_size()
+
+    def memory(self):
+        gc.collect()
+        return {"blocks": sys.getallocatedblocks(), "rss": psutil.Process().memory_info().rss}
 
     def record(self):
         return self.steps, self.snapshots

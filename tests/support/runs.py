@@ -4,6 +4,7 @@ import itertools
 import random
 import uuid
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,6 +22,7 @@ class Request:
     tokens: int
     at: int = 0  # the decode step after which it arrives
     sampling: dict = field(default_factory=dict)
+    abort_at: int | str = ""
 
 
 @dataclass
@@ -59,15 +61,26 @@ def wave(texts, long=60, short=10, **sampling):
     return early + [Request(prompt, short + index, at=4) for index, prompt in enumerate(texts[2:])]
 
 
+class Flip(NamedTuple):
+    chance: float  # of a change of mode, on each step
+    seed: int = 0
+
+
+def control(server, threshold):
+    if isinstance(threshold, Flip):
+        server.probe_all("flip", *threshold)
+    elif threshold is not None:
+        server.set(speculative_disable_batch_threshold=threshold)
+
+
 def run(server, requests, threshold=None, watch_draft=False, flush=True, **options):
-    """`threshold` is None for a server without our flags."""
+    """`threshold` is a number, a Flip, or None for a server without our flags."""
     if flush:
         server.flush_cache()
-    if threshold is not None:
-        server.set(speculative_disable_batch_threshold=threshold)
+    control(server, threshold)
     server.probe_all("reset", watch_draft)
     before = server.status() if threshold is not None else {}
-    ids = [f"at{request.at}-{uuid.uuid4().hex}" for request in requests]
+    ids = [f"at{request.at}-{request.abort_at}-{uuid.uuid4().hex}" for request in requests]
     sampling = [greedy(request.tokens, **request.sampling) for request in requests]
     replies = server.generate(
         [request.prompt for request in requests], sampling, rid=ids, **options

@@ -1,4 +1,4 @@
-"""SGLang's Triton kernels, wherever the installed release keeps them."""
+"""SGLang in the tests' own process, and its Triton kernels wherever the release keeps them."""
 
 import functools
 import importlib
@@ -23,9 +23,13 @@ def _modules():
     return modules
 
 
+def imported(module):
+    with mock.patch.dict(os.environ, SPECDIAL_CPU="1"):
+        return importlib.import_module(module)
+
+
 def kernel(*names):
     """The first of these names that the release has."""
     for name in filter(_modules().__contains__, names):
-        with mock.patch.dict(os.environ, SPECDIAL_CPU="1"):
-            return getattr(importlib.import_module(_modules()[name]), name)
+        return getattr(imported(_modules()[name]), name)
     pytest.skip(f"this release has no {names[0]}")

@@ -104,3 +104,14 @@ def alloc_extend_kernel(
 @Kernel
 def alloc_decode_kernel(lens: Tensor, *rest: Any) -> None:
     alloc_extend_kernel.function(lens - 1, lens, *rest)
+
+
+def copy_rows(
+    to: Tensor, source: Tensor, _dim: int, start: Tensor, count: Tensor, in_source: bool
+) -> None:
+    """DP attention's copy between a rank's rows and their place among all ranks'."""
+    first, rows = int(start), min(int(count), len(to), len(source))
+    if in_source:
+        to[:rows] = source[first : first + rows]
+    else:
+        to[first : first + rows] = source[:rows]

@@ -140,7 +140,7 @@ def top_p_renorm_prob(probs: Tensor, top_ps: Tensor) -> Tensor:
     return _renormalised(probs, lambda ranked: ranked.cumsum(-1) - ranked < top_ps[:, None])
 
 
-def apply_token_bitmask(logits: Tensor, bitmask: Tensor) -> None:
+def apply_token_bitmask(logits: Tensor, vocab_mask: Tensor) -> None:
     """A grammar's mask has one bit for each token, 32 to a word."""
-    bits = (bitmask[..., None] >> torch.arange(32, dtype=torch.int32)) & 1
+    bits = (vocab_mask[..., None] >> torch.arange(32, dtype=torch.int32)) & 1
     logits.masked_fill_(bits.flatten(1)[:, : logits.shape[1]] == 0, -torch.inf)

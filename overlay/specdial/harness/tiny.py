@@ -4,6 +4,7 @@ The target's next token depends mostly on its last and partly on the context. Th
 guess from the last token, so without training it is right often, but not always.
 """
 
+import itertools
 import json
 import string
 from pathlib import Path
@@ -70,17 +71,17 @@ def save(folder: Path, config: dict[str, Any], weights: dict[str, torch.Tensor])
     return folder
 
 
-def target_weights() -> dict[str, torch.Tensor]:
+def target_weights(vocabulary: int) -> dict[str, torch.Tensor]:
     weights = _Weights(seed=0)
-    weights.random("model.embed_tokens", VOCABULARY, WIDTH, WIDTH**0.5)
-    weights.random("lm_head", VOCABULARY, WIDTH, 3)
+    weights.random("model.embed_tokens", vocabulary, WIDTH, WIDTH**0.5)
+    weights.random("lm_head", vocabulary, WIDTH, 3)
     weights.norms("model.norm")
     for index in range(LAYERS):
         weights.layer(f"model.layers.{index}", WIDTH, 0.1)
     return weights
 
 
-def draft_weights() -> dict[str, torch.Tensor]:
+def draft_weights(vocabulary: int = VOCABULARY) -> dict[str, torch.Tensor]:
     weights = _Weights(seed=1)
     weights.layer("midlayer", 2 * WIDTH, 0.05)
     weights.random("fc", WIDTH, 3 * WIDTH, 0.05)
@@ -92,10 +93,10 @@ def draft_weights() -> dict[str, torch.Tensor]:
     q.copy_(k.view(KV_HEADS, HEAD_DIM, -1).repeat_interleave(share, 0).flatten(0, 1))
     v.mul_(0.05)[:, :WIDTH] = torch.eye(WIDTH)
     o.copy_(torch.eye(WIDTH).view(WIDTH, KV_HEADS, -1).repeat_interleave(share, 1).flatten(1))
-    kept = torch.arange(VOCABULARY)[torch.arange(VOCABULARY) % 16 != 15]
-    weights["lm_head.weight"] = target_weights()["lm_head.weight"][kept]
+    kept = torch.arange(vocabulary)[torch.arange(vocabulary) % 16 != 15]
+    weights["lm_head.weight"] = target_weights(vocabulary)["lm_head.weight"][kept]
     weights["d2t"] = kept - torch.arange(len(kept))
-    weights["t2d"] = torch.isin(torch.arange(VOCABULARY), kept)
+    weights["t2d"] = torch.isin(torch.arange(vocabulary), kept)
     return weights
 
 
@@ -114,13 +115,21 @@ def write_tokenizer(folder: Path) -> None:
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
 
 
-def write_target(folder: Path) -> Path:
-    config = {"architectures": ["LlamaForCausalLM"], "num_hidden_layers": LAYERS}
-    write_tokenizer(save(folder, config, target_weights()))
+def write_target(folder: Path, **changes: Any) -> Path:
+    """`changes` go into the config. A model_type of qwen3 adds that architecture's norms."""
+    config = {"architectures": ["LlamaForCausalLM"], "num_hidden_layers": LAYERS, **changes}
+    weights = target_weights(config.get("vocab_size", VOCABULARY))
+    if config.get("model_type") == "qwen3":
+        config["architectures"] = ["Qwen3ForCausalLM"]
+        for index, name in itertools.product(range(LAYERS), "qk"):
+            weights[f"model.layers.{index}.self_attn.{name}_norm.weight"] = torch.full(
+                (HEAD_DIM,), 1.5
+            )
+    write_tokenizer(save(folder, config, weights))
     return folder
 
 
-def write_draft(folder: Path, **config: Any) -> Path:
-    weights = draft_weights()
-    config.update(architectures=["LlamaForCausalLMEagle3"], num_hidden_layers=1)
+def write_draft(folder: Path, **changes: Any) -> Path:
+    weights = draft_weights(changes.get("vocab_size", VOCABULARY))
+    config = {"architectures": ["LlamaForCausalLMEagle3"], "num_hidden_layers": 1, **changes}
     return save(folder, {"draft_vocab_size": len(weights["d2t"]), **config}, weights)

@@ -29,15 +29,19 @@ _USES: dict[str, Callable[[Any], Any]] = {
 
 class SamplingGuard:
     def __init__(self, features: Iterable[str]) -> None:
-        self.checks = [(UNVERIFIABLE.index(name) + 1, _USES[name]) for name in features]
+        codes = {UNVERIFIABLE.index(name) + 1: _USES[name] for name in features}
+        self.checks = sorted(codes.items(), reverse=True)
 
     def unverifiable(self, reqs: list[Any]) -> int:
-        """A value for `Load.unverifiable`."""
-        for req in reqs:
-            # No feature appears later in a request's life, so a clean one is checked once.
-            if not hasattr(req, "specdial_verifiable"):
-                for code, uses in self.checks:
-                    if uses(req):
-                        return code
-                req.specdial_verifiable = True
+        """A value for `Load.unverifiable`: the largest of any request's."""
+        # No feature appears later in a request's life, so a clean one is checked once.
+        return max(
+            (self._code(req) for req in reqs if not hasattr(req, "specdial_clean")), default=0
+        )
+
+    def _code(self, req: Any) -> int:
+        for code, uses in self.checks:
+            if uses(req):
+                return code
+        req.specdial_clean = True
         return 0

@@ -26,6 +26,7 @@ UNVERIFIABLE = (
     "return_logprob",
     "return_hidden_states",
 )
+HIDDEN_STATES = len(UNVERIFIABLE)  # the largest code, so it is never hidden by another
 
 
 @dataclass

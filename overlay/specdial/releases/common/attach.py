@@ -7,8 +7,9 @@ from typing import Any
 from specdial.control.settings import FIELDS, THRESHOLD, Settings, SettingsError, flag
 from specdial.errors import SpecdialError
 from specdial.runtime import load
+from specdial.runtime.hidden import FinalStates
 from specdial.runtime.sampling import SamplingGuard
-from specdial.runtime.switch import Counters, Load, Switch
+from specdial.runtime.switch import HIDDEN_STATES, Counters, Load, Switch
 from specdial.wrapping import swapped, wrap
 
 logger = logging.getLogger("specdial")
@@ -42,7 +43,7 @@ class BaseAttachment(ABC):
     """Made before the scheduler's workers exist. `attach` is called once they do."""
 
     draft: Any  # has `why_no_fill`
-    steps: Any  # has `begin(batch, speculate)` and `unverifiable`
+    steps: Any  # has `begin(batch, speculate)`, `without_graphs()` and `unverifiable`
     why: str  # SGLang picked this worker
 
     def __init__(self, release: str, scheduler: Any, settings: Settings, graphs: bool) -> None:
@@ -64,7 +65,11 @@ class BaseAttachment(ABC):
     def attach(self) -> None:
         scheduler = self.scheduler
         self.attach_steps()
-        self.guard = SamplingGuard(self.steps.unverifiable)
+        self.guard = SamplingGuard((*self.steps.unverifiable, "return_hidden_states"))
+        args = scheduler.server_args
+        if args.enable_return_hidden_states or getattr(args, "return_hidden_states_mode", None):
+            self.final_states = FinalStates(scheduler.tp_worker.model_runner.model)
+            wrap(scheduler.draft_worker, "forward_batch_generation", self._with_final_states)
         wrap(scheduler, "run_batch", self._run_batch)
         wrap(scheduler, "get_internal_state", self._report)
         wrap(scheduler, "set_internal_state", self._update)
@@ -114,8 +119,18 @@ class BaseAttachment(ABC):
                 speculate = self.switch.prefill(now) or self.always_drafts_prefill
             else:
                 speculate = self.switch.decode(now)
+            self.step_wants_states = now.unverifiable == HIDDEN_STATES
             self.steps.begin(batch, speculate)
         return stock(batch, *args, **kwargs)
+
+    def _with_final_states(self, stock: Any, batch: Any, **kwargs: Any) -> Any:
+        if not self.step_wants_states:
+            return stock(batch, **kwargs)
+        self.final_states.wanted = True
+        with self.steps.without_graphs():
+            result = stock(batch, **kwargs)
+        self.final_states.substitute(result)
+        return result
 
     def _report(self, stock: Any, request: Any) -> Any:
         reply = stock(request)

@@ -6,7 +6,7 @@ from specdial.releases.common.attach import is_prefill
 from specdial.releases.one_worker.draft import Draft
 from specdial.releases.one_worker.states import OffState
 from specdial.runtime.switch import Counters
-from specdial.wrapping import wrap
+from specdial.wrapping import swapped, wrap
 
 
 class Steps:
@@ -14,7 +14,7 @@ class Steps:
 
     def __init__(self, scheduler: Any, off: OffState, draft: Draft, counters: Counters) -> None:
         self.off, self.draft, self.counters = off, draft, counters
-        self.speculate = True
+        self.speculate, self.eager = True, False
         worker = scheduler.draft_worker
         self.extend = worker.draft_worker._draft_extend_for_decode
         wrap(worker, "forward_batch_generation", self._forward)
@@ -24,6 +24,9 @@ class Steps:
 
     def begin(self, batch: Any, speculate: bool) -> None:
         self.speculate = speculate
+
+    def without_graphs(self) -> Any:
+        return swapped(self, eager=True)
 
     def _forward(self, stock: Any, batch: Any, **kwargs: Any) -> Any:
         if is_prefill(batch):
@@ -38,6 +41,8 @@ class Steps:
         if publish := kwargs.pop("on_publish", None):
             publish(batch.seq_lens + 1)
         with self.off():
+            if self.eager:
+                self.off.target.decode_cuda_graph_runner = None  # the state puts it back
             result = stock(batch, **kwargs)
         result.specdial_plain = True  # the patches keep it out of the figures of speculation
         self.counters.plain_graph_steps += bool(result.can_run_cuda_graph)

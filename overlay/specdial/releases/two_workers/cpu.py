@@ -38,6 +38,7 @@ def _keep_graphs(stock: Any, args: Any) -> None:
 
 
 def _supply(scheduler: Any) -> None:
+    from sglang.srt.layers import dp_attention
     from sglang.srt.mem_cache import allocator
 
     from specdial.cpu import backend, slots
@@ -48,6 +49,7 @@ def _supply(scheduler: Any) -> None:
         alloc_extend_kernel=slots.alloc_extend_kernel,
         alloc_decode_kernel=slots.alloc_decode_kernel,
     )
+    replace(dp_attention, memcpy_triton=slots.copy_rows)
     _supply_speculation()
     if not scheduler.server_args.disable_cuda_graph:
         _imitate_graphs()
@@ -111,7 +113,10 @@ def _imitate_graphs() -> None:
 
     def capture_draft(stock: Any, worker: Any) -> None:
         # v2 captures the draft's extend for a few backends only, so ours pass as Triton's.
-        ours = {"TritonMultiStepDraftBackend": DraftStepsBackend, "TritonAttnBackend": BatchedBackend}
+        ours = {
+            "TritonMultiStepDraftBackend": DraftStepsBackend,
+            "TritonAttnBackend": BatchedBackend,
+        }
         ours = {name: backend for name, backend in ours.items() if hasattr(eagle_worker_v2, name)}
         with (
             swapped(worker.target_worker, device="cuda"),

@@ -113,7 +113,7 @@ class Draft(parking.Filler):
         batch.seq_lens_cpu, batch.seq_lens_sum = torch.tensor([count]), count
         batch.seq_lens = batch.seq_lens_cpu.to(trial.slots.device)
         batch.req_pool_indices, batch.lora_ids = torch.zeros_like(batch.seq_lens), [None]
-        batch.extend_seq_lens, batch.extend_prefix_lens = [count], [0]
+        batch.extend_seq_lens, batch.extend_prefix_lens, batch.reqs = [count], [0], []
         args = self.runner.server_args
         if require_mlp_sync(args):
             ranks = args.dp_size if require_mlp_tp_gather(args) else 1

@@ -33,6 +33,9 @@ class Steps:
     def begin(self, batch: Any, speculate: bool) -> None:
         self.batch, self.speculate = batch, speculate
 
+    def without_graphs(self) -> Any:
+        return swapped(self.target.view, graph_runner=None)
+
     def _forward(self, stock: Any, batch: Any) -> Any:
         if is_prefill(batch):
             return stock(batch)

@@ -1,0 +1,84 @@
+"""Real tensor parallelism and DP attention, over gloo."""
+
+import http.client
+
+import psutil
+import pytest
+
+from specdial.harness.client import RequestError
+from support import HAS_V1, fleet
+from support.runs import THRESHOLD, Request, assert_switched_cleanly, prompts, run, wave
+
+pytestmark = pytest.mark.proof
+DP = ["--tp-size", 2, "--dp-size", 2, "--enable-dp-attention"]
+RANK_KEY = "data_parallel_rank" if HAS_V1 else "routed_dp_rank"
+
+
+@pytest.fixture(scope="module")
+def qwen(tmp_path_factory):
+    """Llama has no DP attention."""
+    return fleet.tiny_models(tmp_path_factory.mktemp("qwen"), target={"model_type": "qwen3"})
+
+
+def modes_by_rank(server):
+    return [[step["on"] for step in steps] for steps, _ in server.probe_all("record")]
+
+
+def assert_on_loopback(server):
+    for process in psutil.Process(server.pid).children(recursive=True):
+        listening = [
+            c.laddr.ip for c in process.net_connections() if c.status == psutil.CONN_LISTEN
+        ]
+        assert set(listening) <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+
+
+@pytest.mark.parametrize("worker", ["tree", "overlap"])
+def test_tensor_parallel(tiny, worker):
+    requests = wave(prompts(5))
+    with tiny.start(worker, "--tp-size", 2) as server:
+        assert server.status()["draft_upkeep"] == "fill"
+        assert_switched_cleanly(server, requests, tiny.greedy(requests))
+        run(server, requests, THRESHOLD)
+        first, second = modes_by_rank(server)
+        assert_on_loopback(server)
+    assert first == second
+    assert set(first) == {True, False}
+
+
+def assert_an_idle_rank_follows(models, server):
+    requests = [
+        Request(prompt, count) for prompt, count in zip(prompts(4), (40, 40, 8, 10), strict=True)
+    ]
+    requests.append(Request(requests[0].prompt, 6, sampling={"frequency_penalty": 0.001}))
+    result = run(server, requests, THRESHOLD, **{RANK_KEY: 0})
+    assert result.tokens == models.greedy(requests)
+    (busy, _), (idle, _) = server.probe_all("record")
+    assert {step["requests"] for step in idle} == {0}
+    assert [step["on"] for step in busy] == [step["on"] for step in idle], "the ranks disagree"
+    assert result.modes[-2:] == [False, True]
+    assert result.accepted > 0
+
+
+@pytest.mark.parametrize(
+    ("worker", "fault"),
+    [("chain", None), ("overlap", None), ("overlap", "unlisted_draft")],
+    ids=["chain", "overlap", "kept-warm"],
+)
+def test_dp_attention(qwen, worker, fault):
+    with qwen.start(worker, *DP, fault=fault) as server:
+        assert_an_idle_rank_follows(qwen, server)
+        # The count is the largest rank's, not the sum: two requests on each rank still speculate.
+        spread = [Request(prompt, 30) for prompt in prompts(4)]
+        result = run(server, spread, THRESHOLD)
+        assert result.tokens == qwen.greedy(spread)
+        first, second = modes_by_rank(server)
+        assert_on_loopback(server)
+    assert first == second == [True] * len(first)
+
+
+def test_the_checks_fail_when_a_rank_decides_alone(qwen):
+    failures = (AssertionError, RequestError, OSError, http.client.HTTPException)
+    with qwen.start("chain", *DP, fault="rank_decides_alone") as server:
+        server.timeout = 15  # the ranks may wait on each other for ever
+        with pytest.raises(failures):
+            assert_an_idle_rank_follows(qwen, server)

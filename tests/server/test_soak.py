@@ -1,0 +1,49 @@
+"""A short soak on each worker, and the faults that it must catch."""
+
+import http.client
+
+import pytest
+
+from specdial.harness.client import RequestError
+from support import soak
+from support.runs import Flip, Request, prompts, run
+
+pytestmark = pytest.mark.proof
+
+
+def short_soak(models, server):
+    switches = sum(
+        soak.one_round(models, server, seed, flush=False).counters["switches"] for seed in range(3)
+    )
+    soak.assert_nothing_is_held(server)
+    return switches
+
+
+def test_soak(tiny, worker):
+    with tiny.start(worker, *soak.TIGHT) as server:
+        assert short_soak(tiny, server) > 100
+        assert "Retract requests" in server.log
+
+
+def test_switching_leaves_no_objects_behind(server):
+    def blocks():
+        assert run(server, [Request(prompts(1)[0], 200)], Flip(1.0)).counters["switches"] > 100
+        server.flush_cache()
+        server.probe("reset")
+        return server.probe("memory")["blocks"]
+
+    _, before, after = blocks(), blocks(), blocks()
+    assert after - before < 100
+
+
+@pytest.mark.parametrize(
+    ("fault", "symptom"),
+    [("length_off_by_one", "tokens differ"), ("slot_not_freed", "leak")],
+)
+def test_the_soak_fails_on_a_broken_switch(tiny, fault, symptom):
+    failures = (AssertionError, RequestError, OSError, EOFError, http.client.HTTPException)
+    with tiny.start("chain", fault=fault) as server:
+        server.timeout = 30
+        with pytest.raises(failures) as failure:
+            short_soak(tiny, server)
+        assert symptom in str(failure.value) + server.log  # SGLang may notice a leak first
