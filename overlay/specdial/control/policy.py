@@ -1,18 +1,37 @@
-"""Decides, from the number of requests, whether a step speculates."""
+"""Decides, from the number of requests, how deep a step drafts. Depth 0 is off."""
 
-from typing import NamedTuple
+import bisect
+from typing import NamedTuple, Protocol
+
+from specdial.control.settings import Schedule
 
 
 class Decision(NamedTuple):
-    speculate: bool
+    depth: int
     reason: str
+
+
+class Policy(Protocol):
+    def decode(self, requests: int) -> Decision: ...
+
+    def prefill(self, running: int, admitted: int) -> bool:
+        """Whether the decode step after this prefill would speculate."""
+
+
+def verified_tokens(depth: int, full_depth: int, full_tokens: int, topk: int) -> int:
+    """For each request at this depth, the root included. A tree shrinks in proportion."""
+    if depth == full_depth:
+        return full_tokens
+    share = -(-(full_tokens - 1) * depth // full_depth)
+    candidates = topk + (depth - 1) * topk**2 if depth else 0
+    return 1 + min(max(share, depth), candidates)
 
 
 class ThresholdPolicy:
     """Off above `threshold` requests; once off, on again at `resume` or fewer."""
 
-    def __init__(self, threshold: int, resume: int | None = None) -> None:
-        self.threshold = threshold
+    def __init__(self, depth: int, threshold: int, resume: int | None = None) -> None:
+        self.depth, self.threshold = depth, threshold
         self.resume = threshold if resume is None else resume
         self._limit = threshold
 
@@ -20,19 +39,28 @@ class ThresholdPolicy:
         speculate = requests <= self._limit
         self._limit = self.threshold if speculate else self.resume
         if speculate:
-            return Decision(
-                True, f"batch of {requests} is within the threshold of {self.threshold}"
-            )
+            return Decision(self.depth, f"batch of {requests} is within the threshold of {self.threshold}")
         if requests > self.threshold:
-            return Decision(
-                False, f"batch of {requests} is above the threshold of {self.threshold}"
-            )
-        return Decision(
-            False, f"batch of {requests} is above the resume threshold of {self.resume}"
-        )
+            return Decision(0, f"batch of {requests} is above the threshold of {self.threshold}")
+        return Decision(0, f"batch of {requests} is above the resume threshold of {self.resume}")
 
     def prefill(self, running: int, admitted: int) -> bool:
-        """Whether the decode step after this prefill would speculate."""
         if running <= self.resume:  # load can fall that far with no decode step to see it
             self._limit = self.threshold
         return running + admitted <= self._limit
+
+
+class SchedulePolicy:
+    def __init__(self, schedule: Schedule) -> None:
+        self.sizes = [size for size, _ in schedule]
+        self.depths = [*(depth for _, depth in schedule), 0]
+
+    def decode(self, requests: int) -> Decision:
+        index = bisect.bisect_left(self.sizes, requests)
+        if index == len(self.sizes):
+            return Decision(0, f"batch of {requests} is above the schedule's last size, {self.sizes[-1]:.0f}")
+        depth = self.depths[index]
+        return Decision(depth, f"batch of {requests} is scheduled as {self.sizes[index]:.0f}:{depth}")
+
+    def prefill(self, running: int, admitted: int) -> bool:
+        return self.decode(running + admitted).depth > 0

@@ -1,16 +1,23 @@
 """The operator's flags, parsed and checked in one place however they were passed."""
 
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 THRESHOLD = "speculative_disable_batch_threshold"
 RESUME = "speculative_resume_batch_threshold"
+SCHEDULE = "speculative_batch_schedule"
 MAX_BATCH = "speculative_max_batch_size"
-FIELDS = (THRESHOLD, RESUME, MAX_BATCH)
-LIVE_FIELDS = (THRESHOLD, RESUME)
+FIELDS = (THRESHOLD, RESUME, SCHEDULE, MAX_BATCH)
+LIVE_FIELDS = (THRESHOLD, RESUME, SCHEDULE)
 
+AUTO = "auto"
 STOCK_MAX_BATCH = 48  # SGLang's limit on running requests under speculation
+EXAMPLE = "4:3,16:2,32:1 (depth 3 up to 4 requests, 2 up to 16, 1 up to 32, then off)"
+
+# Pairs of a largest batch size, which may be infinite, and a depth.
+Schedule = tuple[tuple[float, int], ...]
 
 
 class SettingsError(ValueError):
@@ -26,59 +33,133 @@ def _whole_number(field: str, value: object, least: int) -> int | None:
         return None
     if not re.fullmatch(r"\+?[0-9]{1,9}", str(value).strip()) or int(str(value)) < least:
         raise SettingsError(
-            f"{flag(field)} must be a whole number of requests, {least} or more (for example 8), "
-            f"not {value!r}."
+            f"{flag(field)} must be a whole number of requests, {least} or more (for example 8)"
+            f"{', or auto' * (field == THRESHOLD)}, not {value!r}."
         )
     return int(str(value))
 
 
+def _bad_schedule(problem: str) -> SettingsError:
+    return SettingsError(f"{flag(SCHEDULE)}: {problem}. Write it like {EXAMPLE}.")
+
+
+def parse_schedule(value: object) -> Schedule:
+    """Also takes a mapping, or the text of one, which is how SGLang passes on YAML's."""
+    text = re.sub(r"""[{}'"]""", "", str(value)).strip().lower()
+    if re.fullmatch(r"[0-9]{2,9}", text) and int(text) >= 60:
+        text = "{}:{}".format(*divmod(int(text), 60))  # unquoted YAML reads 16:3 as 16 * 60 + 3
+    schedule: list[tuple[float, int]] = []
+    for entry in text.rstrip(",").split(","):
+        pair = re.fullmatch(r"\s*\.?(inf|[0-9]{1,9})\s*:\s*([0-9]{1,3})\s*", entry)
+        if not pair or float(pair[1]) < 1:
+            raise _bad_schedule(f"{entry.strip()!r} is not a batch size and a depth")
+        if schedule and float(pair[1]) <= schedule[-1][0]:
+            fault = "is repeated" if float(pair[1]) == schedule[-1][0] else "is out of order"
+            raise _bad_schedule(f"batch size {pair[1]} {fault}")
+        schedule.append((float(pair[1]), int(pair[2])))
+    return tuple(schedule)
+
+
+def format_schedule(schedule: Schedule) -> str:
+    return ",".join(f"{size:.0f}:{depth}" for size, depth in schedule)
+
+
 @dataclass(frozen=True)
 class Settings:
-    threshold: int
+    """One of `threshold`, `auto` and `schedule` is set."""
+
+    threshold: int | None = None
     resume: int | None = None  # None follows the threshold, through live changes too
     max_batch: int | None = None
+    auto: bool = False
+    schedule: Schedule = ()
 
     @classmethod
     def parse(cls, values: Mapping[str, object]) -> "Settings":
-        threshold = _whole_number(THRESHOLD, values.get(THRESHOLD), 0)
+        auto = str(values.get(THRESHOLD)).strip().lower() == AUTO
+        threshold = None if auto else _whole_number(THRESHOLD, values.get(THRESHOLD), 0)
         resume = _whole_number(RESUME, values.get(RESUME), 0)
         max_batch = _whole_number(MAX_BATCH, values.get(MAX_BATCH), 1)
-        if threshold is None:
+        schedule = () if values.get(SCHEDULE) is None else parse_schedule(values[SCHEDULE])
+        if schedule and (auto or threshold is not None or resume is not None):
+            raise SettingsError(
+                f"{flag(SCHEDULE)} excludes {flag(THRESHOLD)} and {flag(RESUME)}. Use one way."
+            )
+        if threshold is None and (resume is not None or not (auto or schedule)):
             given = flag(RESUME if resume is not None else MAX_BATCH)
             raise SettingsError(f"{given} needs {flag(THRESHOLD)} N. Add that, or remove it.")
-        if resume is not None and resume > threshold:
+        if resume is not None and threshold is not None and resume > threshold:
             raise SettingsError(
                 f"{flag(RESUME)} ({resume}) must not be above {flag(THRESHOLD)} ({threshold}). "
                 "Lower it, or leave it out."
             )
-        if max_batch is not None and threshold > max_batch:
+        settings = cls(threshold, resume, max_batch, auto, schedule)
+        if max_batch is not None and settings.reach > max_batch:
             raise SettingsError(
-                f"{flag(THRESHOLD)} ({threshold}) is above {flag(MAX_BATCH)} ({max_batch}), the "
-                "largest batch with speculative graphs. Lower it, or start with a larger size."
+                f"{flag(SCHEDULE if schedule else THRESHOLD)} ({settings.reach:.0f}) is above "
+                f"{flag(MAX_BATCH)} ({max_batch}), the largest batch with speculative graphs. "
+                "Lower it, or start with a larger size."
             )
-        return cls(threshold, resume, max_batch)
+        return settings
 
     def values(self) -> dict[str, object]:
-        return {THRESHOLD: self.threshold, RESUME: self.resume, MAX_BATCH: self.max_batch}
+        return {
+            THRESHOLD: AUTO if self.auto else self.threshold,
+            RESUME: self.resume,
+            SCHEDULE: format_schedule(self.schedule) or None,
+            MAX_BATCH: self.max_batch,
+        }
+
+    def describe(self) -> str:
+        if self.schedule:
+            return f"schedule {format_schedule(self.schedule)}"
+        resume = "" if self.resume is None else f", resume threshold {self.resume}"
+        return f"threshold {self.values()[THRESHOLD]}{resume}"
 
     def updated(self, changes: Mapping[str, object]) -> "Settings":
-        """These settings after a live change."""
-        for field, value in changes.items():
-            if field not in LIVE_FIELDS:
-                raise SettingsError(
-                    f"{field} cannot change while serving. Restart with {flag(field)}."
-                )
-            if field == THRESHOLD and value is None:
-                raise SettingsError(f"{field} cannot be null. Give a whole number of requests.")
-        return Settings.parse({**self.values(), **changes})
+        """These settings after a live change. A threshold and a schedule replace each other."""
+        for field in changes.keys() - set(LIVE_FIELDS):
+            raise SettingsError(f"{field} cannot change while serving. Restart with {flag(field)}.")
+        if isinstance(changes.get(SCHEDULE), int | float):
+            raise _bad_schedule(f"{changes[SCHEDULE]!r} is not a batch size and a depth")
+        kept = self.values()
+        if changes.get(SCHEDULE) is not None:
+            kept.update({THRESHOLD: None, RESUME: None})
+        elif changes.get(THRESHOLD) is not None:
+            kept[SCHEDULE] = None
+            if str(changes[THRESHOLD]).strip().lower() == AUTO:
+                kept[RESUME] = None
+        values = {**kept, **changes}
+        if values[THRESHOLD] is None and values[SCHEDULE] is None:
+            raise SettingsError("Give a whole number of requests, auto or a schedule, not null.")
+        return Settings.parse(values)
+
+    def check_depth(self, configured: int) -> None:
+        for _, depth in self.schedule:
+            if depth > configured:
+                raise _bad_schedule(f"depth {depth} is above --speculative-num-steps ({configured})")
+
+    def depths(self, configured: int) -> set[int]:
+        """Those that these settings can choose, 0 included."""
+        if self.auto:  # each one costs a set of graphs, and deep neighbours differ little
+            return {configured, *(depth for depth in (0, 1, 2, 3, 5, 8) if depth < configured)}
+        return {0, configured, *(depth for _, depth in self.schedule)}
 
     @property
-    def graph_ceiling(self) -> int:
+    def reach(self) -> float:
+        """The largest batch that is sure to speculate."""
+        sizes = (size for size, depth in self.schedule if depth)
+        return max(sizes, default=self.threshold or 0)
+
+    @property
+    def graph_ceiling(self) -> float:
         """The largest batch for which speculative graphs are captured."""
-        return self.max_batch or max(STOCK_MAX_BATCH, self.threshold)
+        return self.max_batch or max(STOCK_MAX_BATCH, self.reach)
 
     def request_cap(self, largest_plain_graph: int) -> int:
         """Running requests for each DP rank, in place of SGLang's 48."""
         cap = max(STOCK_MAX_BATCH, largest_plain_graph)
+        if self.reach < cap or self.reach == math.inf:
+            return cap
         # A threshold at the cap would never fire. 2048 is the least that plain decoding allows.
-        return cap if self.threshold < cap else max(cap, min(2 * self.threshold, 2048))
+        return max(cap, min(2 * int(self.reach), 2048))

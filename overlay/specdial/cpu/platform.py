@@ -78,3 +78,8 @@ def prepare_launch(ranks: int) -> None:
 
 def do_nothing(*args: Any, **kwargs: Any) -> None:
     """For calls that order or warm up GPU work."""
+
+
+def unpinned(factory: Any) -> Any:
+    """Memory can be pinned only for a GPU."""
+    return lambda *args, pin_memory=False, **kwargs: factory(*args, **kwargs)

@@ -81,12 +81,13 @@ class Server(Client):
 
     def wait(self, timeout: float = 900) -> None:
         deadline = time.monotonic() + timeout
-        while self.running and time.monotonic() < deadline:
+        # Under DP attention the launcher outlives a scheduler that has failed.
+        while (alive := self.running and "hit an exception" not in self.log) and time.monotonic() < deadline:
             with contextlib.suppress(OSError, RequestError):
                 self.call("/health")
                 return
             time.sleep(0.2)
-        outcome = f"took over {timeout:.0f} s" if self.running else "stopped"
+        outcome = f"took over {timeout:.0f} s" if alive else "stopped"
         tail = "\n".join(self.log.splitlines()[-40:])
         raise SpecdialError(f"The server {outcome} while starting. Its log ends:\n{tail}")
 

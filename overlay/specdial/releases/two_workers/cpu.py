@@ -38,6 +38,7 @@ def _keep_graphs(stock: Any, args: Any) -> None:
 
 
 def _supply(scheduler: Any) -> None:
+    import torch
     from sglang.srt.layers import dp_attention
     from sglang.srt.mem_cache import allocator
 
@@ -49,7 +50,9 @@ def _supply(scheduler: Any) -> None:
         alloc_extend_kernel=slots.alloc_extend_kernel,
         alloc_decode_kernel=slots.alloc_decode_kernel,
     )
-    replace(dp_attention, memcpy_triton=slots.copy_rows)
+    if scheduler.server_args.enable_dp_attention:
+        replace(dp_attention, memcpy_triton=slots.copy_rows)
+        replace(torch, tensor=platform.unpinned(torch.tensor))
     _supply_speculation()
     if not scheduler.server_args.disable_cuda_graph:
         _imitate_graphs()

@@ -1,0 +1,190 @@
+"""`auto`: the depth that gives most tokens a second, from steps that the server runs anyway.
+
+One rank's `Planner` turns measurements into a `Plan` of whole numbers every few steps. Every rank's
+`AutoPolicy` follows that plan, so ranks cannot disagree, and a decision is a table look-up.
+"""
+
+import bisect
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from specdial.control.costs import CostModel, Timing
+from specdial.control.policy import Decision
+from specdial.control.settings import Schedule
+from specdial.control.yields import Tally, YieldModel
+
+PLAN_EVERY = 8  # decode steps
+EXPLORING = 0.015  # of decode time; the rest of 2% covers errors in a trial's estimated cost
+SAVING_STEPS = 3000  # unspent credit lasts about this long
+# A plan has one depth for each range of batch sizes. These are the ranges' upper ends.
+SIZES = sorted({round(2 ** (quarter / 4)) for quarter in range(41)} | {48})
+
+
+class Plan(NamedTuple):
+    """Whole numbers only, so that it survives being sent between ranks."""
+
+    depths: list[int]  # for each of SIZES
+    gains: list[int]  # estimated over plain, in percent
+    trial_depth: int = -1  # to try once, on the next step
+    trial_requests: int = 0  # if the batch is still about this size
+
+    def encode(self) -> list[int]:
+        return [*self.depths, *self.gains, self.trial_depth, self.trial_requests]
+
+    @classmethod
+    def decode(cls, numbers: list[int]) -> "Plan":
+        return cls(numbers[: len(SIZES)], numbers[len(SIZES) : -2], *numbers[-2:])
+
+
+def _range(requests: int) -> int:
+    return min(bisect.bisect_left(SIZES, requests), len(SIZES) - 1)
+
+
+def _improvement(gap: float, sigma: float) -> float:
+    """The expected gain from finding out, for a choice that seems `gap` worse."""
+    z = gap / sigma
+    return sigma * math.exp(-z * z / 2) / math.sqrt(2 * math.pi) - gap * math.erfc(z / 2**0.5) / 2
+
+
+class Planner:
+    def __init__(self, widths: Mapping[int, int], ceiling: float = math.inf) -> None:
+        """`widths` are the tokens verified for each request, by depth.
+
+        Above `ceiling` requests there are no speculative graphs, so only depth 0 is chosen.
+        """
+        self.depths, self.ceiling = sorted(widths), ceiling
+        self.costs, self.yields = CostModel(widths), YieldModel(self.depths[-1])
+        self.requests, self.context = 1, 256.0
+        self.credit = 0.0  # seconds that may go into trials
+        self.savings = 0.0  # the most that credit can be
+        lower_ends = [1, *(size + 1 for size in SIZES[:-1])]
+        middles = [(low * high) ** 0.5 for low, high in zip(lower_ends, SIZES, strict=True)]
+        self._interpolation = CostModel.interpolation(middles)
+        self._barred = np.outer(np.array(self.depths) > 0, np.array(lower_ends) > ceiling) * 1e9
+        self._estimate()
+
+    def learn(self, timings: Sequence[Timing], tally: Tally, steps: int) -> None:
+        self.costs.learn(timings)
+        self.yields.learn(tally, steps)
+        if timings:
+            _, self.requests, self.context, _ = timings[-1]
+        self._estimate()
+        if timings:
+            # A median, so that a pause earns nothing.
+            typical = sorted(timing.seconds for timing in timings)[(len(timings) - 1) // 2]
+            earned = EXPLORING * typical * steps
+            self.savings = self.savings * (1 - steps / SAVING_STEPS) + earned
+            self.credit = min(self.credit + earned, self.savings)
+
+    def _estimate(self) -> None:
+        self._log_seconds = self.costs.log_seconds(self._interpolation, self.context)
+        self._log_tokens = np.log(self.yields.tokens(self.depths))
+        self._log_rates = self._log_tokens[:, None] - self._log_seconds
+
+    def gain(self, depth: int, requests: int) -> float:
+        """Estimated tokens a second at this depth, over plain decoding's."""
+        rates = self._log_rates[:, _range(requests)]
+        return math.exp(rates[self.costs.row[depth]] - rates[0])
+
+    def plan(self, explore: bool = True) -> Plan:
+        allowed = self._log_rates - self._barred
+        best = allowed.argmax(0)
+        gains = np.exp(allowed.max(0) - allowed[0]) * 100 + 0.5
+        plan = Plan([self.depths[row] for row in best.tolist()], gains.astype(int).tolist())
+        if explore and self.requests <= self.ceiling:
+            depth = self._trial(int(best[_range(self.requests)]))
+            return plan._replace(trial_depth=depth, trial_requests=self.requests)
+        return plan
+
+    def _trial(self, best: int) -> int:
+        """The depth that is most worth trying, once there is credit for it; otherwise -1."""
+        column = _range(self.requests)
+        seconds, rates = np.exp(self._log_seconds[:, column]).tolist(), self._log_rates[:, column]
+        if self.credit < min(seconds):
+            return -1
+        hopeful = np.log(self.yields.tokens(self.depths, optimism=1)) - self._log_tokens
+        worth = [0.0] * len(self.depths)
+        for row, depth in enumerate(self.depths):
+            if row != best:
+                doubt = self.costs.doubt(depth, self.depths[best], self.requests, self.context)
+                # Any speculative step measures acceptance, so only an off server must try for it.
+                doubt += 0 if best else 2 * hopeful[row] ** 2
+                # A single step settles little of a small doubt.
+                settled = doubt / (doubt + self.costs.noise)
+                worth[row] = _improvement(rates[best] - rates[row], doubt**0.5) * settled**0.5 / seconds[row]
+        row = max(range(len(worth)), key=worth.__getitem__)
+        # Fine-tuning leaves some credit, for when load moves to where little is known.
+        value = worth[row] * seconds[best]
+        reserve = 0 if value > 0.002 else self.savings / 2
+        if value < 1e-5 or self.credit < seconds[row] + reserve:
+            return -1
+        self.credit -= seconds[row]
+        return self.depths[row]
+
+
+class AutoPolicy:
+    def __init__(self, plan: Plan, ceiling: float = math.inf) -> None:
+        self.ceiling, self.trials = ceiling, 0
+        self.follow(plan)
+
+    def follow(self, plan: Plan) -> None:
+        self.plan, self._trial_depth = plan, plan.trial_depth
+
+    def decode(self, requests: int) -> Decision:
+        plan, trial, self._trial_depth = self.plan, self._trial_depth, -1
+        if requests > self.ceiling:
+            return Decision(0, f"batch of {requests} is above the largest speculative graph")
+        if trial >= 0 and plan.trial_requests / 2 <= requests <= plan.trial_requests * 1.25:
+            self.trials += 1
+            return Decision(trial, f"auto is trying depth {trial} at a batch of {requests}")
+        index = _range(requests)
+        depth, gain = plan.depths[index], plan.gains[index] / 100
+        if depth:
+            return Decision(depth, f"auto expects {gain}x plain from depth {depth} at a batch of {requests}")
+        return Decision(0, f"auto expects no depth to beat plain at a batch of {requests}")
+
+    def prefill(self, running: int, admitted: int) -> bool:
+        requests = running + admitted
+        return requests <= self.ceiling and self.plan.depths[_range(requests)] > 0
+
+    def schedule(self) -> Schedule:
+        """What has been learnt, in the form of --speculative-batch-schedule."""
+        ends = [min(size, self.ceiling) for size in (*SIZES[:-1], math.inf)]
+        entries: list[tuple[float, int]] = []
+        for end, depth in zip(ends, self.plan.depths, strict=True):
+            if entries and entries[-1][1] == depth:
+                entries.pop()
+            entries.append((end, depth))
+        return tuple(entries[:-1] if len(entries) > 1 and entries[-1][1] == 0 else entries)
+
+
+class Learner:
+    """Gathers one rank's measurements, and renews the plan at step numbers that all ranks share."""
+
+    def __init__(self, planner: Planner) -> None:
+        self.planner = planner
+        self.timings: list[Timing] = []
+        self.tally, self.steps = Tally(planner.depths[-1]), 0
+
+    def before_step(self, policy: AutoPolicy | None) -> None:
+        """Without a policy it only learns, for the estimate of gain."""
+        self.steps += 1
+        if self.steps % PLAN_EVERY:
+            return
+        timings, tally = self.timings, self.tally
+        self.timings, self.tally = [], Tally(len(tally.reached))
+        if policy:
+            self.pool(tally)
+        self.planner.learn(timings, tally, PLAN_EVERY)
+        if policy:
+            policy.follow(self.share(self.planner.plan()))
+
+    def pool(self, tally: Tally) -> None:
+        """Adds the other ranks' counts, where they serve other requests."""
+
+    def share(self, plan: Plan) -> Plan:
+        """Returns the leading rank's plan."""
+        return plan
