@@ -31,7 +31,8 @@ def main(argv: list[str] | None = None) -> int:
     module.add_arguments(parser)
     try:
         if hasattr(module, "TAKES_SERVER_FLAGS"):
-            args, args.server_flags = parser.parse_known_args(argv[1:])
+            args, rest = parser.parse_known_args(argv[1:])
+            args.server_flags = rest
         else:
             args = parser.parse_args(argv[1:])
         return int(module.run(args))

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from specdial import releases
-from specdial.control.settings import FIELDS, THRESHOLD, flag
+from specdial.control.settings import FIELDS, SCHEDULE, THRESHOLD, flag
 from specdial.errors import SpecdialError
 from specdial.patching import patcher
 from specdial.patching.tree import Tree
@@ -33,7 +33,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     keys = ("sglang", "version", "release", "patches", "worker", "worker_reason", "threshold")
-    report: dict[str, Any] = dict.fromkeys((*keys, "draft_upkeep", "draft_upkeep_reason"))
+    report: dict[str, Any] = dict.fromkeys(
+        (*keys, "schedule", "draft_upkeep", "draft_upkeep_reason")
+    )
     report.update(format=REPORT_FORMAT, max_running_requests=None, costs_while_off=[], refused=[])
     try:
         _check_tree(report)
@@ -85,6 +87,7 @@ def _preview(release: str, flags: list[str]) -> Any:
 
 def _check_flags(report: dict[str, Any], flags: list[str]) -> None:
     from specdial.releases.common.attach import require_known
+    from specdial.releases.common.launch import read_settings
     from specdial.runtime.upkeep import unlisted_by_config
 
     preview = _preview(report["release"], flags)
@@ -101,6 +104,7 @@ def _check_flags(report: dict[str, Any], flags: list[str]) -> None:
     if all(getattr(args, field) is None for field in FIELDS):
         return
 
+    settings = read_settings(args)
     require_known(preview.worker, releases.load(report["release"], "attach").WORKERS)
     if preview.draft is None:
         raise SpecdialError("There is no draft. Add --speculative-draft-model-path.")
@@ -108,7 +112,8 @@ def _check_flags(report: dict[str, Any], flags: list[str]) -> None:
     no_fill = unlisted_by_config(preview.draft, preview.target, preview.backends, kv_dtype)
     upkeep = "a one-token pass of the draft" if no_fill else "the fill (two small projections)"
     report.update(
-        threshold=getattr(args, THRESHOLD),
+        threshold=settings.values()[THRESHOLD],
+        schedule=settings.values()[SCHEDULE],
         draft_upkeep="extend" if no_fill else "fill",
         draft_upkeep_reason=no_fill,
         costs_while_off=[f"every step has {upkeep}", *COSTS, *preview.costs],
@@ -126,7 +131,8 @@ def _text(report: dict[str, Any], with_flags: bool) -> str:
     if report["draft_upkeep"]:
         reason = report["draft_upkeep_reason"]
         upkeep = f"kept warm by its own extend, because {reason}" if reason else "the fill"
-        rows += [("Threshold", report["threshold"]), ("Draft while off", upkeep)]
+        rule = "schedule" if report["schedule"] else "threshold"
+        rows += [(rule.title(), report[rule]), ("Draft while off", upkeep)]
         rows += [("Still costs" * (n == 0), c) for n, c in enumerate(report["costs_while_off"])]
     elif with_flags and report["ok"]:
         rows += [("Switch", f"not in use; add {flag(THRESHOLD)}")]

@@ -14,7 +14,7 @@ TEMPERATURE, TOP_K, TOP_P = 1.3, 4, 0.6
 
 
 def exact(models, prefix=()):
-    """The probability of each answer. A token must pass top-k and top-p, both on the whole distribution."""
+    """The probability of each answer. Top-k and top-p both look at the whole distribution."""
     if len(prefix) == LENGTH:
         return {prefix: 1.0}
     probs, tokens = (

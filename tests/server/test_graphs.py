@@ -29,8 +29,8 @@ def assert_off_steps_replay_their_own_graph(models, server):
 def test_graphs(tiny, worker):
     with start(tiny, worker) as server:
         assert_off_steps_replay_their_own_graph(tiny, server)
-        assert server.probe("graphs") == [[1, 2, 3, 4, 5, 6, 7, 8], [1, 2, 3, 4, 5]]
-        assert re.search(r"\d+ MiB are reserved for the graphs of off steps", server.log)
+        assert server.probe("graphs") == {0: [1, 2, 3, 4, 5, 6, 7, 8], 3: [1, 2, 3, 4, 5]}
+        assert re.search(r"\d+ MiB are reserved for the graphs of other depths", server.log)
 
         beyond = [Request(prompt, 4 + index) for index, prompt in enumerate(prompts(10))]
         mixed = run(server, beyond, THRESHOLD)

@@ -38,7 +38,7 @@ def test_start_up_names_the_worker_the_reason_and_the_threshold(server, worker):
     (line,) = [line for line in server.log.splitlines() if "specdial: attached" in line]
     overlap = "on" if fleet.WORKERS[worker][1] else "off"
     assert re.search(rf"to {fleet.worker_class(worker)}, .*overlap scheduling is {overlap}", line)
-    assert f"threshold {THRESHOLD}," in line
+    assert f"threshold {THRESHOLD};" in line
     status = server.status()
     assert (status["release"], status["worker"]) == (RELEASE, fleet.worker_class(worker))
     assert status["draft_upkeep"] == "fill"

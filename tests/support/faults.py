@@ -39,28 +39,23 @@ def only_v1_hooked():
     del adapter("steps").WORKERS["EAGLEWorkerV2"]
 
 
-def graph_runners(attached):
-    """The target's: for off steps, and for verifying."""
-    if HAS_V1:
-        return attached.steps.target.view.graph_runner, attached.steps.target.runner.graph_runner
-    return attached.off.state.target_graph_runner, attached.off.target.decode_cuda_graph_runner
+GRAPH_RUNNER = "graph_runner" if HAS_V1 else "decode_cuda_graph_runner"
+
+
+def of_target(attached, depth, name):
+    with attached.steps.depths.at(depth):
+        return getattr(attached.steps.depths.target, name)
 
 
 def off_step_in_verify_graph():
-    def change(attached):
-        if HAS_V1:
-            attached.steps.target.view.graph_runner = graph_runners(attached)[1]
-        else:
-            del attached.off.changes[-1][1]["decode_cuda_graph_runner"]
-
-    after_attaching(change)
+    after_attaching(
+        lambda attached: attached.steps.depths.variants[0].changes[-1][1].pop(GRAPH_RUNNER)
+    )
 
 
 def stale_attention_buffer():
     def change(attached):
-        steps = attached.steps
-        backend = steps.target.view.attn_backend if HAS_V1 else steps.off.state.target_attn_backend
-        wrap(backend, "plan_graph", lambda *args: None)
+        wrap(of_target(attached, 0, "attn_backend"), "plan_graph", lambda *args: None)
 
     after_attaching(change)
 
@@ -86,7 +81,7 @@ def length_off_by_one():
     """After an off step, a request's next step starts one position early."""
 
     def shorten(stock, attachment, run_batch, batch, *args, **kwargs):
-        if not attachment.switch.decision.speculate and batch.forward_mode.is_decode():
+        if not attachment.switch.decision.depth and batch.forward_mode.is_decode():
             batch.seq_lens, batch.seq_lens_cpu = batch.seq_lens - 1, batch.seq_lens_cpu - 1
         return stock(attachment, run_batch, batch, *args, **kwargs)
 

@@ -37,14 +37,15 @@ class Models:
         self.servers = {}
 
     def flags(self, worker="plain", threshold=THRESHOLD):
-        """A worker is one of WORKERS, or plain or plain-overlap. No threshold is stock speculation."""
+        """A worker is in WORKERS, or plain or plain-overlap. No threshold is stock speculation."""
         flags = ["--model-path", self.target, "--dtype", "float32", "--max-total-tokens", 4096]
         overlap, variables = overlap_setting("overlap" in worker)
         if worker in WORKERS:
             flags += ["--speculative-algorithm", "EAGLE3", "--speculative-num-steps", 3]
             flags += ["--speculative-draft-model-path", self.draft, *WORKERS[worker][0]]
             if threshold is not None:
-                flags += ["--speculative-disable-batch-threshold", threshold]
+                name = "batch-schedule" if ":" in str(threshold) else "disable-batch-threshold"
+                flags += [f"--speculative-{name}", threshold]
         return [*flags, *overlap], variables
 
     def start(self, worker="plain", *more, threshold=THRESHOLD, environment=None, fault=None):
@@ -69,7 +70,7 @@ class Models:
         return self.servers[worker]
 
     def plain_like(self, worker):
-        """Plain decoding with the same overlap setting, which changes when penalties count a token."""
+        """Plain decoding with the same overlap setting, which decides when penalties count."""
         return self.shared("plain-overlap" if WORKERS[worker][1] else "plain")
 
     def stop(self):

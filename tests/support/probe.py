@@ -14,7 +14,7 @@ import torch
 from sglang.srt.managers.io_struct import AbortReq
 from sglang.srt.managers.scheduler import Scheduler
 
-from specdial.control.policy import Decision, ThresholdPolicy
+from specdial.control.policy import Decision
 from specdial.wrapping import wrap
 from support import faults
 
@@ -30,14 +30,13 @@ def install(folder):
     wrap(Scheduler, "__init__", start)
 
 
-class Flipper(ThresholdPolicy):
-    def __init__(self, chance, seed):
-        super().__init__(0)
-        self.chance, self.random, self.on = chance, random.Random(seed), True
+class Flipper:
+    def __init__(self, depths, chance, seed):
+        self.depths, self.chance, self.random, self.on = depths, chance, random.Random(seed), True
 
     def decode(self, requests):
         self.on ^= self.random.random() < self.chance
-        return Decision(self.on, "flipped by the probe")
+        return Decision(self.random.choice(self.depths) if self.on else 0, "flipped by the probe")
 
     def prefill(self, running, admitted):
         return self.random.random() < 0.5
@@ -103,7 +102,8 @@ class Probe:
             if decoding:
                 step = {"requests": count, "graph": bool(result.can_run_cuda_graph)}
                 if counters:
-                    step["on"] = self.attached.switch.decision.speculate
+                    step["depth"] = self.attached.switch.decision.depth
+                    step["on"] = step["depth"] > 0
                     step["draft_forwards"] = counters.draft_forwards - before
                 self.steps.append(step)
             return result
@@ -127,8 +127,9 @@ class Probe:
                 cache[:] = torch.ones(cache.shape[1:]).to(cache.dtype)
 
     def flip(self, chance, seed=0):
-        """Changes mode with this chance on each decode step, until the next live change."""
-        self.attached.switch.policy = Flipper(chance, seed)
+        """Changes mode with this chance on each step, at any depth, until the next live change."""
+        switch = self.attached.switch
+        switch.auto, switch.policy = None, Flipper(sorted(switch.widths)[1:], chance, seed)
 
     def seed(self, value):
         torch.manual_seed(value)
@@ -148,8 +149,11 @@ class Probe:
         return self.steps, self.snapshots
 
     def graphs(self):
-        """The batch sizes of the graphs for off steps and for verifying."""
-        return [runner.capture_bs for runner in faults.graph_runners(self.attached)]
+        """The batch sizes of the target's graphs, by depth."""
+        runners = {
+            d: faults.of_target(self.attached, d, faults.GRAPH_RUNNER) for d in self.attached.widths
+        }
+        return {depth: runner.capture_bs for depth, runner in runners.items()}
 
     def count_draft_layer(self):
         """Passes of the draft's MLP since the last call, counted without specdial's help."""

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from specdial.harness.client import greedy
+from specdial.runtime.switch import Counters
 from support import RELEASE
 
 ACCEPTED = "spec_accept_token_num" if RELEASE == "0.5.9" else "spec_num_correct_drafts"
@@ -69,12 +70,14 @@ class Flip(NamedTuple):
 def control(server, threshold):
     if isinstance(threshold, Flip):
         server.probe_all("flip", *threshold)
+    elif ":" in str(threshold):
+        server.set(speculative_batch_schedule=threshold)
     elif threshold is not None:
         server.set(speculative_disable_batch_threshold=threshold)
 
 
 def run(server, requests, threshold=None, watch_draft=False, flush=True, **options):
-    """`threshold` is a number, a Flip, or None for a server without our flags."""
+    """`threshold` is a number, auto, a schedule, a Flip, or None for a server without our flags."""
     if flush:
         server.flush_cache()
     control(server, threshold)
@@ -87,7 +90,7 @@ def run(server, requests, threshold=None, watch_draft=False, flush=True, **optio
     )
     after = server.status() if before else {}
     steps, snapshots = server.probe("record")
-    counters = {key: after[key] - before[key] for key in before if type(before[key]) is int}
+    counters = {key: after[key] - before[key] for key in before.keys() & vars(Counters())}
     return Run(replies, steps, [(snapshots or {}).get(rid) for rid in ids], counters)
 
 

@@ -6,7 +6,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from specdial.control.policy import ThresholdPolicy
-from specdial.control.settings import MAX_BATCH, RESUME, THRESHOLD, Settings, SettingsError
+from specdial.control.settings import (
+    MAX_BATCH,
+    RESUME,
+    SCHEDULE,
+    THRESHOLD,
+    Settings,
+    SettingsError,
+)
 from specdial.runtime import load
 from specdial.runtime.switch import Load, Switch
 
@@ -55,27 +62,33 @@ def test_the_request_cap_and_the_graph_ceiling(threshold, largest_graph, cap, ce
 
 @given(st.integers(0, 9), st.lists(st.integers(1, 12)))
 def test_without_a_resume_threshold_only_the_batch_size_counts(threshold, loads):
-    policy = ThresholdPolicy(threshold)
-    assert [policy.decode(n).speculate for n in loads] == [n <= threshold for n in loads]
+    policy = ThresholdPolicy(3, threshold)
+    assert [policy.decode(n).depth > 0 for n in loads] == [n <= threshold for n in loads]
 
 
 def test_between_the_thresholds_the_mode_stays():
-    policy = ThresholdPolicy(8, resume=4)
-    modes = [policy.decode(n).speculate for n in (8, 9, 8, 5, 4, 8, 9)]
+    policy = ThresholdPolicy(3, 8, resume=4)
+    modes = [policy.decode(n).depth > 0 for n in (8, 9, 8, 5, 4, 8, 9)]
     assert modes == [True, False, False, False, True, True, False]
     assert not policy.prefill(running=5, admitted=1)
 
 
 def test_a_server_that_drained_while_off_has_resumed():
-    policy = ThresholdPolicy(8, resume=4)
+    policy = ThresholdPolicy(3, 8, resume=4)
     policy.decode(20)
     assert policy.prefill(running=0, admitted=6)
-    assert policy.decode(6).speculate
+    assert policy.decode(6).depth == 3
 
 
 def test_a_refused_live_change_leaves_the_settings():
-    switch = Switch(Settings(8, resume=4), graph_ceiling=48, facts={})
-    for change in ({THRESHOLD: 49}, {THRESHOLD: 3}, {MAX_BATCH: 64}):
+    switch = Switch(Settings(8, resume=4), {0: 1, 3: 4}, graphs=True)
+    for change in (
+        {THRESHOLD: 49},
+        {THRESHOLD: 3},
+        {MAX_BATCH: 64},
+        {SCHEDULE: "4:2"},
+        {SCHEDULE: 963},
+    ):
         with pytest.raises(SettingsError):
             switch.update(change)
     assert switch.settings == Settings(8, resume=4)
@@ -109,5 +122,5 @@ def test_control_imports_nothing_heavy_and_nothing_of_ours():
     )
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "specdial.control.policy" in modules
-    assert not {"torch", "sglang", "numpy"} & set(modules)
+    assert not {"torch", "sglang"} & set(modules)
     assert {m.split(".")[1] for m in modules if m.startswith("specdial.")} == {"control"}

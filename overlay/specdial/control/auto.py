@@ -114,7 +114,9 @@ class Planner:
                 doubt += 0 if best else 2 * hopeful[row] ** 2
                 # A single step settles little of a small doubt.
                 settled = doubt / (doubt + self.costs.noise)
-                worth[row] = _improvement(rates[best] - rates[row], doubt**0.5) * settled**0.5 / seconds[row]
+                worth[row] = (
+                    _improvement(rates[best] - rates[row], doubt**0.5) * settled**0.5 / seconds[row]
+                )
         row = max(range(len(worth)), key=worth.__getitem__)
         # Fine-tuning leaves some credit, for when load moves to where little is known.
         value = worth[row] * seconds[best]
@@ -143,7 +145,9 @@ class AutoPolicy:
         index = _range(requests)
         depth, gain = plan.depths[index], plan.gains[index] / 100
         if depth:
-            return Decision(depth, f"auto expects {gain}x plain from depth {depth} at a batch of {requests}")
+            return Decision(
+                depth, f"auto expects {gain}x plain from depth {depth} at a batch of {requests}"
+            )
         return Decision(0, f"auto expects no depth to beat plain at a batch of {requests}")
 
     def prefill(self, running: int, admitted: int) -> bool:
@@ -155,6 +159,8 @@ class AutoPolicy:
         ends = [min(size, self.ceiling) for size in (*SIZES[:-1], math.inf)]
         entries: list[tuple[float, int]] = []
         for end, depth in zip(ends, self.plan.depths, strict=True):
+            if entries and entries[-1][0] == self.ceiling:
+                break
             if entries and entries[-1][1] == depth:
                 entries.pop()
             entries.append((end, depth))
@@ -170,9 +176,9 @@ class Learner:
         self.tally, self.steps = Tally(planner.depths[-1]), 0
 
     def before_step(self, policy: AutoPolicy | None) -> None:
-        """Without a policy it only learns, for the estimate of gain."""
+        """Without a policy it only learns from any timings, for the estimate of gain."""
         self.steps += 1
-        if self.steps % PLAN_EVERY:
+        if self.steps % PLAN_EVERY or not (policy or self.timings):
             return
         timings, tally = self.timings, self.tally
         self.timings, self.tally = [], Tally(len(tally.reached))

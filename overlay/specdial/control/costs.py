@@ -76,6 +76,8 @@ class CostModel:
     def learn(self, timings: Sequence[Timing]) -> None:
         groups: dict[tuple[int, int], list[Timing]] = {}
         for timing in timings:
+            if timing.depth not in self.row:
+                continue
             if timing.depth not in self.seen:
                 self.seen.add(timing.depth)  # a depth's first step compiles and warms up
             elif timing.seconds > 0:

@@ -39,7 +39,9 @@ class ThresholdPolicy:
         speculate = requests <= self._limit
         self._limit = self.threshold if speculate else self.resume
         if speculate:
-            return Decision(self.depth, f"batch of {requests} is within the threshold of {self.threshold}")
+            return Decision(
+                self.depth, f"batch of {requests} is within the threshold of {self.threshold}"
+            )
         if requests > self.threshold:
             return Decision(0, f"batch of {requests} is above the threshold of {self.threshold}")
         return Decision(0, f"batch of {requests} is above the resume threshold of {self.resume}")
@@ -58,9 +60,13 @@ class SchedulePolicy:
     def decode(self, requests: int) -> Decision:
         index = bisect.bisect_left(self.sizes, requests)
         if index == len(self.sizes):
-            return Decision(0, f"batch of {requests} is above the schedule's last size, {self.sizes[-1]:.0f}")
+            return Decision(
+                0, f"batch of {requests} is above the schedule's last size, {self.sizes[-1]:.0f}"
+            )
         depth = self.depths[index]
-        return Decision(depth, f"batch of {requests} is scheduled as {self.sizes[index]:.0f}:{depth}")
+        return Decision(
+            depth, f"batch of {requests} is scheduled as {self.sizes[index]:.0f}:{depth}"
+        )
 
     def prefill(self, running: int, admitted: int) -> bool:
         return self.decode(running + admitted).depth > 0

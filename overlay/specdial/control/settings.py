@@ -137,7 +137,9 @@ class Settings:
     def check_depth(self, configured: int) -> None:
         for _, depth in self.schedule:
             if depth > configured:
-                raise _bad_schedule(f"depth {depth} is above --speculative-num-steps ({configured})")
+                raise _bad_schedule(
+                    f"depth {depth} is above --speculative-num-steps ({configured})"
+                )
 
     def depths(self, configured: int) -> set[int]:
         """Those that these settings can choose, 0 included."""

@@ -41,8 +41,12 @@ class YieldModel:
         first = tally.accepted[0] / tally.reached[0] if tally.reached[0] > 50 else self.level
         for position in range(1, len(self.shape)):
             expected = tally.reached[position] * first
-            weight = self._shape_weight[position] = min(self._shape_weight[position], 3000) + expected
-            self.shape[position] += (tally.accepted[position] - self.shape[position] * expected) / weight
+            weight = self._shape_weight[position] = (
+                min(self._shape_weight[position], 3000) + expected
+            )
+            self.shape[position] += (
+                tally.accepted[position] - self.shape[position] * expected
+            ) / weight
 
     def tokens(self, depths: Sequence[int], optimism: float = 0) -> list[float]:
         """For each request. `optimism` raises the level by that many standard errors."""

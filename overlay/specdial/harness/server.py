@@ -82,7 +82,9 @@ class Server(Client):
     def wait(self, timeout: float = 900) -> None:
         deadline = time.monotonic() + timeout
         # Under DP attention the launcher outlives a scheduler that has failed.
-        while (alive := self.running and "hit an exception" not in self.log) and time.monotonic() < deadline:
+        while (
+            alive := self.running and "hit an exception" not in self.log
+        ) and time.monotonic() < deadline:
             with contextlib.suppress(OSError, RequestError):
                 self.call("/health")
                 return

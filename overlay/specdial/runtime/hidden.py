@@ -5,6 +5,8 @@ last one is taken from the logits processor's input, which a graph's replay neve
 that ask for it run off and eagerly.
 """
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor
@@ -12,19 +14,24 @@ from torch import Tensor
 
 class FinalStates:
     def __init__(self, model: Any) -> None:
-        self.wanted = False
+        modules = model.modules()
+        self.processors = [each for each in modules if type(each).__name__ == "LogitsProcessor"]
         self.latest: Tensor | None = None
-        for module in model.modules():
-            if type(module).__name__ == "LogitsProcessor":
-                module.register_forward_pre_hook(self._note)
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        with contextlib.ExitStack() as hooks:
+            for processor in self.processors:
+                hooks.enter_context(processor.register_forward_pre_hook(self._note))
+            yield
+        self.latest = None
 
     def _note(self, _: Any, args: tuple[Any, ...]) -> None:
-        if self.wanted:
-            self.latest = args[1]
+        self.latest = args[1]
 
-    def substitute(self, result: Any) -> None:
+    def substitute(self, result: Any) -> Any:
         """Called after the draft has had the taps."""
-        output, self.wanted = result.logits_output, False
+        output = result.logits_output
         if self.latest is not None and output.hidden_states is not None:
             output.hidden_states = self.latest[: len(output.hidden_states)]
-        self.latest = None
+        return result

@@ -22,6 +22,12 @@ def local_load(batch: Any, running: list[Any], guard: SamplingGuard) -> Load:
     return Load(len(running), len(everyone), guard.unverifiable(everyone))
 
 
+def mean_context(reqs: list[Any]) -> float:
+    """From a sample, so that it costs the same at any batch size. 0 on an idle rank."""
+    sample = reqs[:: len(reqs) // 8 + 1]
+    return float(sum(req.seqlen for req in sample) / max(len(sample), 1))
+
+
 def pack(count: int, load: Load) -> int:
     packed = 0
     for field in reversed(load):

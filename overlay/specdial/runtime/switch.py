@@ -1,11 +1,26 @@
 """One scheduler's switch: asks the policy about each step, and keeps the status."""
 
+import logging
+import math
+import time
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
-from specdial.control.policy import Decision, ThresholdPolicy
-from specdial.control.settings import MAX_BATCH, Settings, SettingsError, flag
+from specdial.control.auto import AutoPolicy, Learner, Planner
+from specdial.control.policy import Decision, Policy, SchedulePolicy, ThresholdPolicy
+from specdial.control.settings import (
+    MAX_BATCH,
+    SCHEDULE,
+    THRESHOLD,
+    Settings,
+    SettingsError,
+    flag,
+    format_schedule,
+)
+
+logger = logging.getLogger("specdial")
+LOG_EVERY = 5.0  # seconds
 
 
 class Load(NamedTuple):
@@ -42,32 +57,62 @@ class Counters:
 
 
 class Switch:
-    def __init__(
-        self, settings: Settings, graph_ceiling: int | None, facts: dict[str, Any]
-    ) -> None:
-        """`graph_ceiling` is None without graphs. `facts` are the fixed status fields."""
-        self.graph_ceiling, self.facts = graph_ceiling, facts
+    def __init__(self, settings: Settings, widths: Mapping[int, int], graphs: bool) -> None:
+        """`widths` has every depth that can run, with the tokens that it verifies for a request."""
+        self.widths, self.full_depth = widths, max(widths)
+        self.ceiling = settings.graph_ceiling if graphs else settings.max_batch or math.inf
+        chosen = settings.depths(self.full_depth) | Settings(auto=True).depths(self.full_depth)
+        self._learnt = {depth: width for depth, width in widths.items() if depth in chosen}
+        self.learner = Learner(Planner(self._learnt, self.ceiling))
+        self.facts: dict[str, Any] = {}  # the fixed fields of the status
         self.counters = Counters()
-        self.decision = Decision(settings.threshold > 0, "no decode step yet")
-        self.requests = 0
+        self.logs = self.watched = False  # set for a rank that logs, or has metrics
+        self._unlogged, self._next_log = 0, 0.0
         self._use(settings)
+        starts_on = self.policy.prefill(0, 1)
+        self.decision = Decision(self.full_depth * starts_on, "no decode step yet")
+        self.requests = 0
 
     def _use(self, settings: Settings) -> None:
         self.settings = settings
-        self.policy = ThresholdPolicy(settings.threshold, settings.resume)
+        self.auto: AutoPolicy | None = None
+        self.policy: Policy
+        if settings.auto:
+            # Ranks have measured differently, so all start from no data until a plan is shared.
+            first = Planner(self._learnt, self.ceiling).plan(explore=False)
+            self.policy = self.auto = AutoPolicy(first, self.ceiling)
+        elif settings.threshold is None:
+            self.policy = SchedulePolicy(settings.schedule)
+        else:
+            self.policy = ThresholdPolicy(self.full_depth, settings.threshold, settings.resume)
 
-    def decode(self, load: Load) -> bool:
-        """Whether this decode step speculates."""
+    @property
+    def measuring(self) -> bool:
+        return self.auto is not None or self.watched
+
+    def decode(self, load: Load) -> int:
+        """The depth of this decode step."""
+        self.learner.before_step(self.auto)
         decision = self.policy.decode(load.running)
-        if decision.speculate and load.unverifiable:
+        if decision.depth and load.unverifiable:
             name = UNVERIFIABLE[load.unverifiable - 1]
-            decision = Decision(False, f"a request uses {name}, which verify cannot honour exactly")
-        counters = self.counters
-        counters.switches += decision.speculate != self.decision.speculate
-        counters.speculative_steps += decision.speculate
-        counters.plain_steps += not decision.speculate
+            decision = Decision(0, f"a request uses {name}, which verify cannot honour exactly")
+        counters, on = self.counters, decision.depth > 0
+        counters.switches += on != (self.decision.depth > 0)
+        counters.speculative_steps += on
+        counters.plain_steps += not on
+        self._unlogged += decision.depth != self.decision.depth
         self.decision, self.requests = decision, load.running
-        return decision.speculate
+        if self._unlogged and self.logs and time.monotonic() >= self._next_log:
+            self._log()
+        return decision.depth
+
+    def _log(self) -> None:
+        depth, reason = self.decision
+        earlier = f" ({self._unlogged} changes since the last line)" * (self._unlogged > 1)
+        mode = f"at depth {depth}" if depth else "off"
+        logger.info("specdial: speculation is %s: %s%s.", mode, reason, earlier)
+        self._unlogged, self._next_log = 0, time.monotonic() + LOG_EVERY
 
     def prefill(self, load: Load) -> bool:
         """Whether this prefill runs the draft."""
@@ -75,26 +120,46 @@ class Switch:
             self.policy.prefill(load.running, load.total - load.running) and not load.unverifiable
         )
 
-    def checked(self, changes: Mapping[str, object]) -> Settings:
-        """The settings after a live change, which is not made yet. Raises SettingsError."""
-        settings = self.settings.updated(changes)
-        if self.graph_ceiling is not None and settings.threshold > self.graph_ceiling:
-            raise SettingsError(
-                f"Speculative graphs were captured for up to {self.graph_ceiling} requests. "
-                f"Stay within that, or restart with {flag(MAX_BATCH)} {settings.threshold}."
-            )
-        return settings
+    def verified(self, depth: int, accepted_by_request: list[int]) -> None:
+        self.counters.verified_requests += len(accepted_by_request)
+        self.counters.accepted_tokens += sum(accepted_by_request)
+        if self.measuring:
+            self.learner.tally.add(depth, accepted_by_request)
 
     def update(self, changes: Mapping[str, object]) -> None:
-        self._use(self.checked(changes))
+        """Makes a live change, or raises SettingsError and makes none."""
+        settings = self.settings.updated(changes)
+        settings.check_depth(self.full_depth)
+        if settings.reach > self.ceiling:
+            raise SettingsError(
+                f"Speculative graphs were captured for up to {self.ceiling:.0f} requests. Stay "
+                f"within that, or restart with a larger {flag(MAX_BATCH)}."
+            )
+        if missing := {depth for _, depth in settings.schedule} - self.widths.keys():
+            raise SettingsError(
+                f"Depth {min(missing)} has no graphs; these have: {sorted(self.widths)}. Use "
+                f"those, or restart with this {flag(SCHEDULE)}."
+            )
+        self._use(settings)
+
+    def estimated_gain(self) -> float | None:
+        """Of the current depth over plain decoding, at the current batch size."""
+        if not self.measuring or self.decision.depth not in self._learnt:
+            return None
+        return round(self.learner.planner.gain(self.decision.depth, self.requests), 3)
 
     def status(self) -> dict[str, Any]:
+        settings = self.settings
         return {
             **self.facts,
-            "threshold": self.policy.threshold,
-            "resume_threshold": self.policy.resume,
-            "speculating": self.decision.speculate,
+            "threshold": settings.values()[THRESHOLD],
+            "resume_threshold": settings.threshold if settings.resume is None else settings.resume,
+            "schedule": format_schedule(self.auto.schedule() if self.auto else settings.schedule)
+            or None,
+            "speculating": self.decision.depth > 0,
+            "depth": self.decision.depth,
             "reason": self.decision.reason,
             "requests": self.requests,
+            "estimated_gain": self.estimated_gain(),
             **asdict(self.counters),
         }

@@ -111,7 +111,9 @@ def simulate(world: World, by_acceptance: bool = False, steps: float = math.inf)
         else:
             learner.before_step(policy)
             depth = policy.decode(requests).depth
-        chance = world.acceptance(len(outcome.steps)) if world.acceptance else world.profile.acceptance
+        chance = (
+            world.acceptance(len(outcome.steps)) if world.acceptance else world.profile.acceptance
+        )
         seconds = world.seconds(depth, requests, context)
 
         if depth:
@@ -147,7 +149,9 @@ def recovery_steps(profile: Profile, requests: int, noise: float, seed: int) -> 
     def recovered(start: int) -> int:
         chance, run = acceptance(start), steps[start : start + phase]
         best = world.best_rate(*run[0][1:], chance)
-        tokens = np.convolve([n * world.tokens(chance, d) for d, n, _ in run], [1] * window, "valid")
+        tokens = np.convolve(
+            [n * world.tokens(chance, d) for d, n, _ in run], [1] * window, "valid"
+        )
         seconds = np.convolve([world.seconds(*step) for step in run], [1] * window, "valid")
         good = np.flatnonzero(tokens / seconds >= 0.95 * best)
         return int(good[0]) if len(good) else phase

@@ -72,7 +72,10 @@ class Table:
             base, per_request = _line(sizes, times, times)
             profile = replace(profile, base=base, per_request=per_request)
         off = [1000 * profile.seconds(0, size, profile.contexts[0]) for size in sizes]
-        on = [time * self.accept_length / self.gains[size] for size, time in zip(sizes, off, strict=True)]
+        on = [
+            time * self.accept_length / self.gains[size]
+            for size, time in zip(sizes, off, strict=True)
+        ]
         drafting, slope = _line(sizes, [a - b for a, b in zip(on, off, strict=True)], on)
         return replace(
             profile,
@@ -94,8 +97,13 @@ H100 = Profile("h100-specdecode-bench", 5.886, 0.021, 3.335, 0.02184, 0.7, per_k
 
 def _b200(name: str, tokens: int, length: float, plain: list[int], gains: list[float]) -> Table:
     """The DFlash paper (arXiv 2602.06036), table 5: Llama-3.1-8B, EAGLE-3, 7 steps, top-k 10."""
-    sizes, shape = (1, 4, 8, 16, 32), Profile(f"b200-{name}-{tokens}", 0, 0, 0, 0, 0, 0, 7, tokens, 10)
-    return Table(shape, length, dict(zip(sizes, gains, strict=True)), dict(zip(sizes, plain, strict=True)))
+    sizes, shape = (
+        (1, 4, 8, 16, 32),
+        Profile(f"b200-{name}-{tokens}", 0, 0, 0, 0, 0, 0, 7, tokens, 10),
+    )
+    return Table(
+        shape, length, dict(zip(sizes, gains, strict=True)), dict(zip(sizes, plain, strict=True))
+    )
 
 
 def _h100(name: str, length: float, gains: list[float]) -> Table:
@@ -117,10 +125,18 @@ TABLES = [
 
 # Plain saturates at 773 tok/s and a chain of 3 at 354. The other numbers are assumed.
 SATURATING = Profile(
-    "saturating-773-354", 20, 1000 / 773, 4, (2200 / 354 - 1000 / 773) / 3, acceptance_for(2.2, 3), roofline=True
+    "saturating-773-354",
+    20,
+    1000 / 773,
+    4,
+    (2200 / 354 - 1000 / 773) / 3,
+    acceptance_for(2.2, 3),
+    roofline=True,
 )
 # Reading the KV cache comes to dominate, and verifying shares it. All numbers are assumed.
-LONG_CONTEXT = Profile("long-context", 6, 0.05, 3, 0.12, 0.6, per_kv_token=40e-6, contexts=(256, 32768))
+LONG_CONTEXT = Profile(
+    "long-context", 6, 0.05, 3, 0.12, 0.6, per_kv_token=40e-6, contexts=(256, 32768)
+)
 # SpecForge issue 339: 222 tok/s plain and 160 with an accept length of 1.86, at one request.
 LOSES_ALONE = Profile("loses-alone", 4.3, 0.2, 6.52, 0.2, acceptance_for(1.86, 3))
 

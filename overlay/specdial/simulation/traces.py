@@ -36,7 +36,9 @@ def ramping(profile: Profile, seed: int) -> Trace:
 def bursty(profile: Profile, seed: int) -> Trace:
     rng, top = random.Random(seed), profile.largest_batch
     busy = (rng.random() < 0.4 for _ in range(40))
-    return _steps([rng.randint(max(top // 8, 1), top) if burst else rng.randint(1, 4) for burst in busy])
+    return _steps(
+        [rng.randint(max(top // 8, 1), top) if burst else rng.randint(1, 4) for burst in busy]
+    )
 
 
 def hovering(profile: Profile, seed: int) -> Trace:
@@ -55,7 +57,11 @@ def read_trace(path: Path) -> tuple[Trace, float]:
     times: list[float] = []
     sizes: list[int] = []
     for number, row in enumerate(csv.reader(lines, delimiter=delimiter), 1):
-        cells = [cell.strip().replace(",", "." if delimiter != "," else ",") for cell in row if cell.strip()]
+        cells = [
+            cell.strip().replace(",", "." if delimiter != "," else ",")
+            for cell in row
+            if cell.strip()
+        ]
         if not cells or (not times and not re.match(r"[-+.\d]", cells[0])):
             continue  # a blank row, a title or the header
         try:
@@ -72,4 +78,6 @@ def read_trace(path: Path) -> tuple[Trace, float]:
     if not any(sizes[:-1]):
         raise SpecdialError(f"{path} needs a row with requests, and a last row to mark the end.")
     duration = times[-1] - times[0]
-    return lambda share: sizes[bisect.bisect_right(times, times[0] + share * duration) - 1], duration
+    return lambda share: sizes[
+        bisect.bisect_right(times, times[0] + share * duration) - 1
+    ], duration

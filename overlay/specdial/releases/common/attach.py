@@ -4,10 +4,15 @@ import logging
 from abc import ABC, abstractmethod
 from typing import Any
 
-from specdial.control.settings import FIELDS, THRESHOLD, Settings, SettingsError, flag
+from specdial.control.policy import verified_tokens
+from specdial.control.settings import FIELDS, THRESHOLD, SettingsError, flag
 from specdial.errors import SpecdialError
+from specdial.releases.common.launch import read_settings
 from specdial.runtime import load
+from specdial.runtime.clock import StepClock
 from specdial.runtime.hidden import FinalStates
+from specdial.runtime.metrics import Metrics
+from specdial.runtime.ranks import SharedLearner
 from specdial.runtime.sampling import SamplingGuard
 from specdial.runtime.switch import HIDDEN_STATES, Counters, Load, Switch
 from specdial.wrapping import swapped, wrap
@@ -42,15 +47,23 @@ def require_known(name: str, known: Any) -> str:
 class BaseAttachment(ABC):
     """Made before the scheduler's workers exist. `attach` is called once they do."""
 
-    draft: Any  # has `why_no_fill`
-    steps: Any  # has `begin(batch, speculate)`, `without_graphs()` and `unverifiable`
+    draft: Any  # a parking.Filler
+    steps: Any  # has `begin(batch, depth)`, `without_graphs()` and `unverifiable`
     why: str  # SGLang picked this worker
+    accepted_field: str  # of a result: the draft tokens accepted for each request
 
-    def __init__(self, release: str, scheduler: Any, settings: Settings, graphs: bool) -> None:
-        self.scheduler = scheduler
-        ceiling = settings.graph_ceiling if graphs else None
-        self.switch = Switch(settings, ceiling, {"release": release})
+    def __init__(self, release: str, scheduler: Any, spec: Any, graphs: bool) -> None:
+        """`spec` has the resolved arguments of speculation as attributes."""
+        self.scheduler, settings = scheduler, read_settings(spec)
+        full = spec.speculative_num_steps
+        shape = (full, spec.speculative_num_draft_tokens, spec.speculative_eagle_topk)
+        # Without graphs a depth costs nothing to have, so a live change may ask for any.
+        depths = settings.depths(full) if graphs else range(full + 1)
+        self.widths = {depth: verified_tokens(depth, *shape) for depth in sorted(depths)}
+        self.switch = Switch(settings, self.widths, graphs)
+        self.switch.facts["release"] = release
         self.agreed: Load | None = None
+        self.metrics: Metrics | None = None
         # A PD peer may speculate at once on what it is sent, so it needs a proposal.
         self.always_drafts_prefill = scheduler.server_args.disaggregation_mode != "null"
 
@@ -59,35 +72,47 @@ class BaseAttachment(ABC):
         """Sets `steps`, `draft` and `why`. Under DP attention it also calls `share_load`."""
 
     @abstractmethod
+    def speaks_for_its_requests(self) -> bool:
+        """True on one of the ranks that serve the same requests."""
+
+    @abstractmethod
     def answer_update(self, refusal: str | None) -> Any:
         """The reply to a live change, which has been made unless it was refused."""
 
     def attach(self) -> None:
-        scheduler = self.scheduler
+        scheduler, switch = self.scheduler, self.switch
         self.attach_steps()
         self.guard = SamplingGuard((*self.steps.unverifiable, "return_hidden_states"))
-        args = scheduler.server_args
-        if args.enable_return_hidden_states or getattr(args, "return_hidden_states_mode", None):
-            self.final_states = FinalStates(scheduler.tp_worker.model_runner.model)
-            wrap(scheduler.draft_worker, "forward_batch_generation", self._with_final_states)
+        self.clock = StepClock(self.draft.table.device)
+        self.final_states = FinalStates(scheduler.tp_worker.model_runner.model)
         wrap(scheduler, "run_batch", self._run_batch)
+        wrap(scheduler.draft_worker, "forward_batch_generation", self._forward)
+        wrap(self.draft, "resume", self._resume)
+        wrap(scheduler, "process_batch_result", self._process)
         wrap(scheduler, "get_internal_state", self._report)
         wrap(scheduler, "set_internal_state", self._update)
 
+        group, speaks = self.draft.group, self.speaks_for_its_requests()
+        if group.world_size > 1:
+            counts = speaks if self.agreed else None
+            switch.learner = SharedLearner(switch.learner.planner, group, counts)
+        if scheduler.server_args.enable_metrics and speaks:
+            self.metrics, switch.watched = Metrics(switch, scheduler.metrics_collector.labels), True
+
         worker, why_no_fill = type(scheduler.draft_worker).__name__, self.draft.why_no_fill
-        self.switch.facts.update(
+        switch.facts.update(
             worker=worker,
             draft_upkeep="extend" if why_no_fill else "fill",
             draft_upkeep_reason=why_no_fill,
         )
-        if self.draft.group.rank_in_group == 0:
+        switch.logs = group.rank_in_group == 0
+        if switch.logs:
             logger.info(
-                "specdial: attached to %s, which SGLang picked because %s; threshold %d, "
-                "resume threshold %d; while off, the draft's KV is %s.",
+                "specdial: attached to %s, which SGLang picked because %s; %s; while off, the "
+                "draft's KV is %s.",
                 worker,
                 self.why,
-                self.switch.policy.threshold,
-                self.switch.policy.resume,
+                switch.settings.describe(),
                 f"kept warm by its own extend, because {why_no_fill}" if why_no_fill else "filled",
             )
 
@@ -106,6 +131,7 @@ class BaseAttachment(ABC):
             gathered = info.global_num_tokens_for_logprob
             info.global_num_tokens_for_logprob, self.agreed = load.unpack(gathered)
 
+        self.agreed = Load(0, 0)
         wrap(synchroniser, "prepare_mlp_sync_batch", measure)
         wrap(info_class, "all_gather", gather)
 
@@ -114,23 +140,40 @@ class BaseAttachment(ABC):
 
     def _run_batch(self, stock: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
         if not batch.forward_mode.is_prebuilt():
-            now = self.agreed or self._load(batch)
+            now = self.load = self.agreed or self._load(batch)
             if is_prefill(batch):
-                speculate = self.switch.prefill(now) or self.always_drafts_prefill
+                drafts = self.switch.prefill(now) or self.always_drafts_prefill
+                self.depth = self.switch.full_depth * drafts
             else:
-                speculate = self.switch.decode(now)
-            self.step_wants_states = now.unverifiable == HIDDEN_STATES
-            self.steps.begin(batch, speculate)
+                self.depth = self.switch.decode(now)
+            self.steps.begin(batch, self.depth)
         return stock(batch, *args, **kwargs)
 
-    def _with_final_states(self, stock: Any, batch: Any, **kwargs: Any) -> Any:
-        if not self.step_wants_states:
-            return stock(batch, **kwargs)
-        self.final_states.wanted = True
-        with self.steps.without_graphs():
+    def _forward(self, stock: Any, batch: Any, **kwargs: Any) -> Any:
+        """Runs on the forward stream, where the clock's events have to be."""
+        if self.switch.measuring and not (is_prefill(batch) or self.load.unverifiable):
+            context = load.mean_context(batch.reqs) or self.switch.learner.planner.context
+            self.clock.begin((self.depth, self.load.running, context), self.switch.learner.timings)
+        else:
+            self.clock.interrupt()
+        if self.load.unverifiable == HIDDEN_STATES:
+            with self.final_states.watching(), self.steps.without_graphs():
+                result = self.final_states.substitute(stock(batch, **kwargs))
+        else:
             result = stock(batch, **kwargs)
-        self.final_states.substitute(result)
+        result.specdial_depth = self.depth  # under overlap it is processed after the next decision
         return result
+
+    def _resume(self, stock: Any, *args: Any) -> None:
+        stock(*args)
+        self.clock.restart()
+
+    def _process(self, stock: Any, batch: Any, result: Any) -> None:
+        stock(batch, result)
+        if batch.forward_mode.is_decode() and result.specdial_depth:
+            self.switch.verified(result.specdial_depth, getattr(result, self.accepted_field))
+        if self.metrics:
+            self.metrics.publish(going_idle=all(req.finished() for req in batch.reqs))
 
     def _report(self, stock: Any, request: Any) -> Any:
         reply = stock(request)

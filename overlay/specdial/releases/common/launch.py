@@ -6,7 +6,7 @@ from typing import Any
 
 from sglang.srt.environ import envs
 
-from specdial.control.settings import FIELDS, THRESHOLD, Settings, SettingsError, flag
+from specdial.control.settings import FIELDS, SCHEDULE, THRESHOLD, Settings, SettingsError, flag
 from specdial.errors import SpecdialError
 
 logger = logging.getLogger("specdial")
@@ -17,6 +17,7 @@ UNSUPPORTED = (
     "enable_multi_layer_eagle",
     "enable_pdmux",
     "enable_hisparse",
+    "enable_dp_attention_local_control_broadcast",
     "speculative_use_rejection_sampling",
 )
 # With these, DP ranks could not take one decision for one step.
@@ -28,7 +29,10 @@ UNSUPPORTED_VARIABLES = (
 
 def read_settings(args: Any) -> Settings:
     try:
-        return Settings.parse({field: getattr(args, field) for field in FIELDS})
+        settings = Settings.parse({field: getattr(args, field) for field in FIELDS})
+        if args.speculative_num_steps is not None:  # SGLang may choose it later
+            settings.check_depth(args.speculative_num_steps)
+        return settings
     except SettingsError as error:
         raise SpecdialError(str(error)) from None
 
@@ -39,8 +43,9 @@ def cannot_switch(what: str) -> SpecdialError:
 
 def refuse_unsupported(args: Any) -> None:
     if args.speculative_algorithm is None:
+        given = flag(SCHEDULE if getattr(args, SCHEDULE) else THRESHOLD)
         raise SpecdialError(
-            f"{flag(THRESHOLD)} has no speculation to control. Add --speculative-algorithm "
+            f"{given} has no speculation to control. Add --speculative-algorithm "
             "(for example EAGLE3, with --speculative-draft-model-path), or remove the flag."
         )
     if args.speculative_algorithm.upper() not in ALGORITHMS:

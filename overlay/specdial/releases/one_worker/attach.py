@@ -4,13 +4,13 @@ from typing import Any
 
 from sglang.srt.managers.io_struct import SetInternalStateReqOutput
 from sglang.srt.managers.scheduler_components import dp_attn
-from sglang.srt.runtime_context import get_parallel, get_schedule, get_spec
+from sglang.srt.model_executor.cuda_graph_config import Backend
+from sglang.srt.runtime_context import get_exec, get_parallel, get_schedule, get_spec
 
 from specdial.releases.common.attach import BaseAttachment, require_known
-from specdial.releases.common.launch import read_settings
+from specdial.releases.one_worker.depths import Depths, GraphSizes
 from specdial.releases.one_worker.draft import Draft
 from specdial.releases.one_worker.launch import why_worker
-from specdial.releases.one_worker.states import GraphSizes, OffState
 from specdial.releases.one_worker.steps import Steps
 from specdial.wrapping import wrap
 
@@ -18,10 +18,12 @@ WORKERS = ("EAGLEWorkerV2", "StandaloneWorkerV2")
 
 
 class Attachment(BaseAttachment):
+    accepted_field = "num_correct_drafts_per_req_cpu"
+
     def __init__(self, release: str, scheduler: Any) -> None:
-        settings = read_settings(get_spec())
-        self.sizes = GraphSizes(settings.graph_ceiling)
-        super().__init__(release, scheduler, settings, graphs=self.sizes.enabled)
+        graphs = get_exec().graph.cuda_graph_config.decode.backend != Backend.DISABLED
+        super().__init__(release, scheduler, get_spec(), graphs)
+        self.sizes = GraphSizes(self.switch.settings.graph_ceiling, self.widths, graphs)
         # SGLang may size the KV pool from what is left after this method.
         wrap(scheduler, "init_all_cuda_graphs", self._capture)
 
@@ -30,14 +32,19 @@ class Attachment(BaseAttachment):
         require_known(type(worker).__name__, WORKERS)
         stock()
         self.draft = Draft(worker, self.switch.counters)
-        self.off = OffState(worker, self.sizes, self.draft)
+        self.depths = Depths(worker, self.draft, self.widths, self.sizes)
 
     def attach_steps(self) -> None:
         self.draft.choose_upkeep()
-        self.steps = Steps(self.scheduler, self.off, self.draft, self.switch.counters)
+        self.steps = Steps(
+            self.scheduler.draft_worker, self.depths, self.draft, self.switch.counters
+        )
         self.why = why_worker(get_schedule())
         if get_parallel().attn_dp_size > 1:
             self.share_load(dp_attn.SchedulerDPAttnAdapter, dp_attn.MLPSyncBatchInfo)
+
+    def speaks_for_its_requests(self) -> bool:
+        return bool(get_parallel().attn_tp_rank == 0)
 
     def answer_update(self, refusal: str | None) -> Any:
         return SetInternalStateReqOutput(updated=not refusal, specdial_refusal=refusal)

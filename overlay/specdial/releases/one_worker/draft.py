@@ -50,12 +50,14 @@ class Draft(parking.Filler):
         if not self.why_no_fill:
             self.try_fill(fill.Eagle3Fill(self.runner.model.model, self._store))
         count_passes(self.counters, self.runner, "forward", 1)
-        steps = self.worker.speculative_num_steps
-        count_passes(self.counters, self.worker.cuda_graph_runner, "execute", steps - 1)
-        self.count_extends(self.worker.cuda_graph_runner_for_draft_extend)
+        self.count_replays()
 
-    def count_extends(self, graph_runner: Any) -> None:
-        count_passes(self.counters, graph_runner, "execute", 1)
+    def count_replays(self) -> None:
+        worker, counters = self.worker, self.counters
+        count_passes(
+            counters, worker.cuda_graph_runner, "execute", worker.speculative_num_steps - 1
+        )
+        count_passes(counters, worker.cuda_graph_runner_for_draft_extend, "execute", 1)
 
     def _store(self, layer: Any, slots: Tensor, k: Tensor, v: Tensor) -> None:
         self.runner.token_to_kv_pool.set_kv_buffer(layer, KVWriteLoc(slots), k, v)

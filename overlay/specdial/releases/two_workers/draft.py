@@ -26,6 +26,7 @@ from specdial.releases.two_workers import names
 from specdial.releases.two_workers.launch import draft_backends
 from specdial.runtime import fill, parking, upkeep
 from specdial.runtime.switch import Counters
+from specdial.wrapping import swapped
 
 
 class Draft(parking.Filler):
@@ -38,8 +39,19 @@ class Draft(parking.Filler):
                 fill.Eagle3Fill(runner.model.model, runner.token_to_kv_pool.set_kv_buffer)
             )
         count_passes(counters, runner, "forward", 1)
+        self._count_replays()
+
+    def _count_replays(self) -> None:
+        worker, counters = self.worker, self.counters
         count_passes(counters, worker.cuda_graph_runner, "replay", worker.speculative_num_steps - 1)
         count_passes(counters, worker.cuda_graph_runner_for_draft_extend, "replay", 1)
+
+    def build(self) -> None:
+        """New attention backends and graphs, for the depth that the worker now has."""
+        with self.context(), swapped(self.counters, draft_forwards=0):
+            self.worker.init_attention_backend()
+            self.worker.init_cuda_graphs()
+        self._count_replays()
 
     @contextlib.contextmanager
     def context(self) -> Iterator[None]:

@@ -12,7 +12,9 @@ def _either(owner: Any, *names: str) -> str:
 
 
 LAST_TOKENS = _either(EagleDraftInput, "verified_id", "bonus_tokens")
-ACCEPTED = _either(GenerationBatchResult, "num_accepted_tokens", "num_correct_drafts")
+ACCEPTED = _either(
+    GenerationBatchResult, "accept_length_per_req_cpu", "num_correct_drafts_per_req_cpu"
+)
 SIZE_POOL = _either(ModelRunner, "profile_max_num_token", "_profile_available_bytes")
 
 

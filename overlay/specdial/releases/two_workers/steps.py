@@ -4,12 +4,13 @@ import copy
 from typing import Any
 
 import torch
+from sglang.srt.model_executor.forward_batch_info import CaptureHiddenMode
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 
 from specdial.releases.common.attach import is_prefill
 from specdial.releases.two_workers import names
+from specdial.releases.two_workers.depths import Depths
 from specdial.releases.two_workers.draft import Draft
-from specdial.releases.two_workers.plain import PlainTarget
 from specdial.runtime.switch import Counters
 from specdial.wrapping import swapped, wrap
 
@@ -19,37 +20,39 @@ class Steps:
 
     unverifiable: tuple[str, ...] = ("min_p", "penalties", "min_new_tokens")
 
-    def __init__(
-        self, scheduler: Any, target: PlainTarget, draft: Draft, counters: Counters
-    ) -> None:
-        self.target, self.draft, self.counters = target, draft, counters
+    depths: Depths
+
+    def __init__(self, scheduler: Any, draft: Draft, counters: Counters) -> None:
+        self.target, self.draft, self.counters = scheduler.tp_worker, draft, counters
         if scheduler.server_args.enable_deterministic_inference:
             self.unverifiable += ("sampling_seed",)
         self.batch: Any = None
-        self.speculate = True
+        self.depth, self.eager = 0, False
         wrap(scheduler.draft_worker, "forward_batch_generation", self._forward)
         wrap(scheduler, "process_batch_result_decode", self._process)
 
-    def begin(self, batch: Any, speculate: bool) -> None:
-        self.batch, self.speculate = batch, speculate
+    def begin(self, batch: Any, depth: int) -> None:
+        self.batch, self.depth = batch, depth
 
     def without_graphs(self) -> Any:
-        return swapped(self.target.view, graph_runner=None)
+        return swapped(self, eager=True)
 
     def _forward(self, stock: Any, batch: Any) -> Any:
         if is_prefill(batch):
             return stock(batch)
-        if self.speculate:
-            if self.draft.any_parked:
-                self.draft.resume(self.worker_batch(batch))
-            return stock(batch)
-        result = self.plain_step(batch)
-        result.specdial_plain = True  # under overlap it is processed after the next decision
-        self.counters.plain_graph_steps += result.can_run_cuda_graph
-        return result
+        if self.depth and self.draft.any_parked:
+            self.draft.resume(self.worker_batch(batch))
+        with self.depths.at(self.depth):
+            return stock(batch) if self.depth else self.plain_step(batch)
 
     def _decode(self, step: Any) -> tuple[Any, Any]:
-        result = self.target.decode(step)
+        """Runs and samples the caller's own ModelWorkerBatch, whose lengths include its token."""
+        step.spec_info, step.spec_algorithm = None, SpeculativeAlgorithm.NONE
+        step.capture_hidden_mode = CaptureHiddenMode.FULL
+        if self.eager:
+            self.depths.target.graph_runner = None  # leaving the depth puts it back
+        result = self.target.forward_batch_generation(step)
+        self.counters.plain_graph_steps += result.can_run_cuda_graph
         output = result.logits_output
         state = self.draft.after_decode(step, output.hidden_states, result.next_token_ids)
         if not self.batch.return_hidden_states:
@@ -57,10 +60,9 @@ class Steps:
         return result, state
 
     def _process(self, stock: Any, batch: Any, result: Any) -> None:
-        if not hasattr(result, "specdial_plain"):
-            stock(batch, result)
-            self.counters.verified_requests += len(batch.reqs)
-            self.counters.accepted_tokens += getattr(result, names.ACCEPTED)
+        if result.specdial_depth:
+            with self.depths.at(result.specdial_depth):  # v2 reads the stride from the worker
+                stock(batch, result)
             return
         self.before_plain_result(batch, result)
         with as_plain(batch):
@@ -83,14 +85,14 @@ class Steps:
 class V1(Steps):
     """EAGLEWorker gets the scheduler's batch, with nothing prepared for a decode step."""
 
-    def __init__(self, scheduler: Any, target: PlainTarget, counters: Counters) -> None:
+    def __init__(self, scheduler: Any, counters: Counters) -> None:
         worker = scheduler.draft_worker
-        draft = Draft(worker, worker.draft_model_runner, target.runner, counters)
-        super().__init__(scheduler, target, draft, counters)
+        draft = Draft(worker, worker.draft_model_runner, scheduler.tp_worker.model_runner, counters)
+        super().__init__(scheduler, draft, counters)
         wrap(worker, "forward_draft_extend", self._draft_prefill)
 
     def _draft_prefill(self, stock: Any, batch: Any, hidden: Any, tokens: Any, *rest: Any) -> None:
-        if self.draft.fills_prefill(batch.reqs, self.speculate):
+        if self.draft.fills_prefill(batch.reqs, self.depth > 0):
             batch.spec_info = self.draft.after_prefill(self.worker_batch(batch), hidden, tokens)
         else:
             stock(batch, hidden, tokens, *rest)
@@ -120,15 +122,15 @@ class V2(Steps):
 
     unverifiable = (*Steps.unverifiable, "custom_logit_processor", "return_logprob")
 
-    def __init__(self, scheduler: Any, target: PlainTarget, counters: Counters) -> None:
+    def __init__(self, scheduler: Any, counters: Counters) -> None:
         worker = scheduler.draft_worker.draft_worker
-        draft = Draft(worker, worker.draft_runner, target.runner, counters)
-        super().__init__(scheduler, target, draft, counters)
+        draft = Draft(worker, worker.draft_runner, scheduler.tp_worker.model_runner, counters)
+        super().__init__(scheduler, draft, counters)
         self.device = torch.get_device_module(worker.device)
         wrap(worker, "_draft_extend_for_prefill", self._draft_prefill)
 
     def _draft_prefill(self, stock: Any, batch: Any, hidden: Any, tokens: Any, *rest: Any) -> Any:
-        if not self.draft.fills_prefill(batch.reqs, self.speculate):
+        if not self.draft.fills_prefill(batch.reqs, self.depth > 0):
             return stock(batch, hidden, tokens, *rest)
         state = self.draft.after_prefill(batch, hidden, tokens)
         state.new_seq_lens = batch.seq_lens

@@ -1,21 +1,21 @@
-"""SGLang's zero-step SpecRuntimeState, in which a step verifies one node and drafts nothing."""
+"""A SpecRuntimeState for each depth below the configured one. At depth 0 it verifies one node."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from sglang.srt.mem_cache.kv_cache_configurator import KVCacheConfigurator
-from sglang.srt.model_executor.cuda_graph_config import Backend
 from sglang.srt.model_executor.model_runner import ModelRunner
 from sglang.srt.model_executor.model_runner_components.attention_backend_setup import (
     build_attention_backends,
 )
-from sglang.srt.runtime_context import get_disagg, get_exec, get_schedule, get_spec
+from sglang.srt.runtime_context import get_context, get_disagg, get_exec, get_schedule, get_spec
 from sglang.srt.speculative import eagle_worker_v2
 
 from specdial.releases.one_worker.draft import Draft
-from specdial.runtime.graphs import reserve_for_off_graphs, speculative_sizes
+from specdial.runtime.graphs import reserve_for_graphs, speculative_sizes
+from specdial.runtime.variant import Variant
 from specdial.wrapping import swapped, wrap
 
 
@@ -23,12 +23,11 @@ class GraphSizes:
     """Narrows the batch sizes only while a runner is built. SGLang sizes other buffers from the
     same list, and those must hold the largest off step."""
 
-    def __init__(self, ceiling: int) -> None:
+    def __init__(self, ceiling: float, widths: Mapping[int, int], enabled: bool) -> None:
         self.config = get_exec().graph.cuda_graph_config.decode
-        self.enabled = self.config.backend != Backend.DISABLED
-        self.off = list(self.config.bs or [])
-        self.capturing = self.off
-        if self.enabled:
+        self.ceiling, self.widths = ceiling, widths
+        self.off = self.capturing = list(self.config.bs or [])
+        if enabled:
             self.capturing = speculative_sizes(self.off, ceiling)
             for runner in ("Decode", "EAGLEDraft", "EAGLEDraftExtend"):
                 wrap(getattr(eagle_worker_v2, f"{runner}CudaGraphRunner"), "__init__", self._narrow)
@@ -45,14 +44,17 @@ class GraphSizes:
 
     def _reserve(self, stock: Any, configurator: Any, *args: Any) -> int:
         cap, config = get_schedule().max_running_requests, configurator.model_config
-        return int(stock(configurator, *args)) - reserve_for_off_graphs(self.off, cap, config)
+        needed = reserve_for_graphs(self.off, self.ceiling, self.widths, cap, config)
+        return int(stock(configurator, *args)) - needed
 
 
-class OffState:
-    """Is in force only during an off step, so the scheduler always allocates for speculation."""
+class Depths:
+    """A depth holds only during its step, so the scheduler always allocates for the full one."""
 
-    def __init__(self, worker: Any, sizes: GraphSizes, draft: Draft) -> None:
-        self.worker, self.sizes, self.draft = worker, sizes, draft
+    def __init__(
+        self, worker: Any, draft: Draft, widths: Mapping[int, int], sizes: GraphSizes
+    ) -> None:
+        self.worker, self.draft, self.widths, self.sizes = worker, draft, widths, sizes
         self.target = worker.target_worker.model_runner
         self._build()
         wrap(self.target, "init_decode_cuda_graph", self._rebuild)
@@ -64,15 +66,32 @@ class OffState:
 
     @torch.no_grad()
     def _build(self) -> None:
-        self.changes: list[tuple[dict[str, Any], dict[str, Any]]] = []
+        self.variants = {depth: Variant() for depth in self.widths}
         if get_disagg().disaggregation_mode == "prefill":  # it never decodes
             return
-        worker, drafter = self.worker, self.worker.draft_worker
+        worker, drafter = self.worker, self.draft.worker
+        for depth in sorted(self.widths, reverse=True)[1:]:
+            with swapped(self.draft.counters, draft_forwards=0):
+                state = self._state(depth)
+            # SGLang's switch logs, allocates and adds to a history. It is run once, to learn what
+            # it changes, and each step then swaps just that.
+            with (
+                self.variants[depth].recording(worker, drafter, drafter.draft_runner, self.target),
+                self._config(depth),
+                swapped(eagle_worker_v2, log_info_on_rank0=lambda *_: None),
+                swapped(type(get_context()), override=lambda *_, **__: None),
+            ):
+                worker.apply_runtime_state(state)
+                worker.topk = self._topk(depth)
+                self.draft.count_replays()
+
+    def _state(self, depth: int) -> Any:
+        drafter = self.draft.worker
         capture_draft = drafter._capture_cuda_graphs
 
         def capture_draft_if_it_runs() -> None:
             drafter.cuda_graph_runner = drafter.cuda_graph_runner_for_draft_extend = None
-            if self.draft.why_no_fill:
+            if depth or self.draft.why_no_fill:
                 with get_spec().override(speculative_eagle_topk=drafter.topk):
                     capture_draft()
 
@@ -82,42 +101,24 @@ class OffState:
 
         with (
             self.draft.build_context(),
-            get_spec().override(
-                speculative_eagle_topk=1
-            ),  # one node is a chain, whatever the top-k
-            swapped(self.sizes, capturing=self.sizes.off),
+            get_spec().override(speculative_eagle_topk=self._topk(depth)),
+            swapped(self.sizes, capturing=self.sizes.capturing if depth else self.sizes.off),
             swapped(drafter, _capture_cuda_graphs=capture_draft_if_it_runs),
             swapped(self.target, _get_attention_backend=target_backend),
         ):
-            self.state = worker.build_adaptive_runtime_state(0, 1)
-        self.draft.count_extends(self.state.cuda_graph_runner_for_draft_extend)
+            return self.worker.build_adaptive_runtime_state(depth, self.widths[depth])
 
-        # SGLang's switch logs, allocates and adds to a history. It is run once, to learn what it
-        # changes, and each step then swaps just that.
-        owners = [vars(owner) for owner in (worker, drafter, drafter.draft_runner, self.target)]
-        before = [dict(owner) for owner in owners]
-        with self._config(), swapped(eagle_worker_v2, log_info_on_rank0=lambda *_: None):
-            worker.apply_runtime_state(self.state)
-        worker.topk = 1
-        for owner, old in zip(owners, before, strict=True):
-            changed = {key: value for key, value in owner.items() if old.get(key) is not value}
-            self.changes.append((owner, changed))
-            owner.update(old)
+    def _topk(self, depth: int) -> int:
+        return self.draft.topk if depth else 1  # one node is a chain
 
-    @staticmethod
-    def _config() -> Any:
+    def _config(self, depth: int) -> Any:
         return get_spec().override(
-            speculative_num_steps=0, speculative_num_draft_tokens=1, speculative_eagle_topk=1
+            speculative_num_steps=depth,
+            speculative_num_draft_tokens=self.widths[depth],
+            speculative_eagle_topk=self._topk(depth),
         )
 
     @contextlib.contextmanager
-    def __call__(self) -> Iterator[None]:
-        saved = [(owner, {key: owner[key] for key in new}) for owner, new in self.changes]
-        for owner, new in self.changes:
-            owner.update(new)
-        try:
-            with self._config():
-                yield
-        finally:
-            for owner, old in saved:
-                owner.update(old)
+    def at(self, depth: int) -> Iterator[None]:
+        with self.variants[depth].applied(), self._config(depth):
+            yield

@@ -1,0 +1,57 @@
+"""Times decode steps without waiting for the device.
+
+A step lasts from its start to the next step's, so it includes the scheduler's work. On a GPU both
+are events on the forward stream, read once they have passed: under overlap scheduling the host's
+clock would time a neighbouring step.
+"""
+
+import time
+from collections import deque
+from typing import Any
+
+import torch
+
+from specdial.control.costs import Timing
+
+
+class _HostEvent:
+    def record(self) -> None:
+        self.time = time.perf_counter()
+
+    def query(self) -> bool:
+        return True
+
+    def elapsed_time(self, later: "_HostEvent") -> float:
+        return (later.time - self.time) * 1000
+
+
+class StepClock:
+    def __init__(self, device: torch.device) -> None:
+        self.device = None if device.type == "cpu" else torch.get_device_module(device)
+        self.running: tuple[int, int, float] | None = None  # depth, requests and context
+        self.started: Any = None
+        self.ended: deque[tuple[tuple[int, int, float], Any, Any]] = deque()
+
+    def _now(self) -> Any:
+        event = self.device.Event(enable_timing=True) if self.device else _HostEvent()
+        event.record()
+        return event
+
+    def begin(self, step: tuple[int, int, float], timings: list[Timing]) -> None:
+        """Starts a step, and adds those that have ended to `timings`."""
+        now = self._now()
+        if self.running:
+            self.ended.append((self.running, self.started, now))
+        self.running, self.started = step, now
+        while self.ended and self.ended[0][2].query():
+            done, start, end = self.ended.popleft()
+            timings.append(Timing(*done, start.elapsed_time(end) / 1000))
+
+    def restart(self) -> None:
+        """What the step has done so far is a cost of switching, not of its depth."""
+        if self.running:
+            self.started = self._now()
+
+    def interrupt(self) -> None:
+        """The running step gets no timing, since the server may have been idle after it."""
+        self.running = None
