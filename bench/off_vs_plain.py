@@ -8,23 +8,13 @@ import itertools
 import math
 import statistics
 import sys
-import time
 from pathlib import Path
 
 from scipy import stats
 
 from specdial.errors import SpecdialError
 from specdial.harness import smol
-from specdial.harness.client import Client, greedy
 from specdial.harness.prompts import encode_chats, read_prompts
-
-
-def burst(client: Client, prompts: list[list[int]], tokens: int) -> float:
-    """Tokens per second, prefill included."""
-    client.flush_cache()
-    started = time.perf_counter()
-    client.generate(prompts, greedy(tokens))
-    return len(prompts) * tokens / (time.perf_counter() - started)
 
 
 def main() -> None:
@@ -46,11 +36,11 @@ def main() -> None:
         for server in (off, plain):
             server.wait()
         for server in (off, plain):
-            burst(server, list(itertools.islice(prompts, args.requests)), 4)
+            server.rate(list(itertools.islice(prompts, args.requests)), 4)
         for pair in range(args.pairs):
             batch = list(itertools.islice(prompts, args.requests))
             order = (off, plain) if pair % 2 else (plain, off)
-            rate = {server: burst(server, batch, args.tokens) for server in order}
+            rate = {server: server.rate(batch, args.tokens) for server in order}
             logs.append(math.log(rate[off] / rate[plain]))
             print(
                 f"pair {pair + 1}: off {rate[off]:.1f} tok/s, plain {rate[plain]:.1f}", flush=True

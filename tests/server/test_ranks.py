@@ -24,6 +24,16 @@ def modes_by_rank(server):
     return [[step["on"] for step in steps] for steps, _ in server.probe_all("record")]
 
 
+def assert_ranks_share_autos_plan(models, server, **options):
+    requests = [Request(prompt, 80) for prompt in prompts(2)]
+    assert run(server, requests, "auto", **options).tokens == models.greedy(requests)
+    first, second = ([s["depth"] for s in steps] for steps, _ in server.probe_all("record"))
+    assert first == second
+    first, second = server.probe_all("plan")
+    assert first == second
+    assert server.probe("timed_depths")
+
+
 def assert_on_loopback(server):
     for process in psutil.Process(server.pid).children(recursive=True):
         listening = [
@@ -41,6 +51,7 @@ def test_tensor_parallel(tiny, worker):
         run(server, requests, THRESHOLD)
         first, second = modes_by_rank(server)
         assert_on_loopback(server)
+        assert_ranks_share_autos_plan(tiny, server)
     assert first == second
     assert set(first) == {True, False}
 
@@ -73,6 +84,7 @@ def test_dp_attention(qwen, worker, fault):
         assert result.tokens == qwen.greedy(spread)
         first, second = modes_by_rank(server)
         assert_on_loopback(server)
+        assert_ranks_share_autos_plan(qwen, server, **{RANK_KEY: 1})
     assert first == second == [True] * len(first)
 
 

@@ -3,7 +3,9 @@
 import pytest
 
 from specdial.harness.prompts import encode_chats
-from support.runs import assert_switched_cleanly, run, wave
+from specdial.harness.smol import TARGET, write_useless_draft
+from support import fleet
+from support.runs import Request, assert_switched_cleanly, run, wave
 
 QUESTIONS = [
     "Mia packs 6 boxes with 14 candles in each and gives away 9. How many are left?",
@@ -33,3 +35,12 @@ def test_in_bfloat16_the_check_accepts_the_fill_and_rejects_a_wrong_one(smol):
     with smol.start("chain", "--dtype", "bfloat16", "--skip-server-warmup") as server:
         assert server.status()["draft_upkeep"] == "fill"
         assert "the fill differs" in server.probe("check_fill", "position")
+
+
+@pytest.mark.once
+def test_auto_leaves_a_useless_draft_at_one_request(requests, tmp_path):
+    models = fleet.Models(TARGET, write_useless_draft(tmp_path))
+    with models.start("overlap", threshold="auto") as server:
+        steps = run(server, [Request(requests[0].prompt, 100)], "auto").steps
+    assert steps[0]["on"]
+    assert sum(step["on"] for step in steps[50:]) <= 5

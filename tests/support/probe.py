@@ -131,6 +131,12 @@ class Probe:
         switch = self.attached.switch
         switch.auto, switch.policy = None, Flipper(sorted(switch.widths)[1:], chance, seed)
 
+    def plan(self):
+        return self.attached.switch.auto.plan
+
+    def timed_depths(self):
+        return self.attached.switch.learner.planner.costs.seen
+
     def seed(self, value):
         torch.manual_seed(value)
 

@@ -58,6 +58,13 @@ class Client:
         body = {"input_ids": list(prompts), "sampling_params": sampling, **more}
         return list(self.call("/generate", body))
 
+    def rate(self, prompts: Sequence[list[int]], tokens: int) -> float:
+        """Tokens per second over one burst from an empty cache, prefill included."""
+        self.flush_cache()
+        started = time.perf_counter()
+        self.generate(prompts, greedy(tokens))
+        return len(prompts) * tokens / (time.perf_counter() - started)
+
     def statuses(self) -> list[dict[str, Any]]:
         """The `specdial` block of each DP rank."""
         return [state["specdial"] for state in self.call("/server_info")["internal_states"]]

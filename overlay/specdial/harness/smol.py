@@ -1,5 +1,6 @@
 """The real model that the demo, the benchmarks and the tests serve on a CPU."""
 
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -30,3 +31,14 @@ def serve(*flags: object, overlap: bool = True) -> Server:
     if not overlap:
         return Server([*base, *flags, "--disable-overlap-schedule"], CPU_ENVIRONMENT)
     return Server([*base, *flags], {**CPU_ENVIRONMENT, "SGLANG_ENABLE_SPEC_V2": "True"})
+
+
+def write_useless_draft(folder: Path) -> Path:
+    """The shipped draft with its head's rows shifted: it costs the same, and guesses wrong."""
+    from safetensors.torch import load_file, save_file
+
+    weights = load_file(DRAFT / "model.safetensors")
+    weights["lm_head.weight"] = weights["lm_head.weight"].roll(1000, 0)
+    save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
+    shutil.copy(DRAFT / "config.json", folder)
+    return folder

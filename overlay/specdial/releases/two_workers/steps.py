@@ -91,6 +91,12 @@ class V1(Steps):
         super().__init__(scheduler, draft, counters)
         wrap(worker, "forward_draft_extend", self._draft_prefill)
 
+    def begin(self, batch: Any, depth: int) -> None:
+        super().begin(batch, depth)
+        if batch.sampling_info is not None:
+            # A plain step leaves its grammar mask here, and a verify would apply it to other rows.
+            batch.sampling_info.vocab_mask = None
+
     def _draft_prefill(self, stock: Any, batch: Any, hidden: Any, tokens: Any, *rest: Any) -> None:
         if self.draft.fills_prefill(batch.reqs, self.depth > 0):
             batch.spec_info = self.draft.after_prefill(self.worker_batch(batch), hidden, tokens)

@@ -1,0 +1,34 @@
+"""Host time of one decision, and of the learning that `auto` does every few steps. CPU."""
+
+import random
+import time
+
+from specdial.control.auto import PLAN_EVERY
+from specdial.control.costs import Timing
+from specdial.control.settings import Settings
+from specdial.runtime.switch import Load, Switch
+
+STEPS, REQUESTS = 40_000, 16
+WIDTHS = {0: 1, 1: 2, 2: 3, 3: 4}
+
+
+def microseconds(settings: Settings) -> list[float]:
+    switch, rng, times = Switch(settings, WIDTHS, graphs=True), random.Random(0), []
+    load = Load(REQUESTS, REQUESTS)
+    for _ in range(STEPS):
+        started = time.perf_counter()
+        depth = switch.decode(load)
+        times.append((time.perf_counter() - started) * 1e6)
+        if switch.measuring:
+            seconds = (0.006 + 0.002 * depth) * rng.lognormvariate(0, 0.2)
+            switch.learner.timings.append(Timing(depth, REQUESTS, 500, seconds))
+            switch.verified(depth, [rng.randint(0, depth) for _ in range(REQUESTS)])
+    return times
+
+
+if __name__ == "__main__":
+    threshold, auto = microseconds(Settings(8)), microseconds(Settings(auto=True))
+    learning = auto[PLAN_EVERY - 1 :: PLAN_EVERY]
+    deciding = (sum(auto) - sum(learning)) / (STEPS - len(learning))
+    print(f"threshold: {sum(threshold) / STEPS:.1f} us for each step")
+    print(f"auto: {deciding:.1f} us to decide, {sum(auto) / STEPS:.1f} us with learning spread out")

@@ -1,0 +1,118 @@
+"""Runs the real policies against cost models of GPUs, and scores them against an oracle."""
+
+import argparse
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from statistics import fmean
+
+from specdial.simulation import traces
+from specdial.simulation.engine import World, recovery_steps, simulate
+from specdial.simulation.profiles import PROFILES, TABLES, Profile
+
+ROW = "{:<22} {:<9} {:>6} {:>6} {:>7} {:>7} {:>6} {:>12} {:>11}"
+HEADER = (
+    "profile",
+    "load",
+    "auto",
+    "worst",
+    "trials",
+    "always",
+    "never",
+    "best fixed",
+    "acceptance",
+)
+THRESHOLDS = (0, 1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
+RECOVERY_SIZES = (1, 16)
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"expected a whole number above 0, like 5, not {text!r}")
+    return int(text)
+
+
+def _share(text: str) -> float:
+    try:
+        value = float(text)
+    except ValueError:
+        value = math.nan
+    if not 0 <= value <= 1:
+        raise argparse.ArgumentTypeError(f"expected a share from 0 to 1, like 0.2, not {text!r}")
+    return value
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add, loads = parser.add_argument, parser.add_mutually_exclusive_group().add_argument
+    add("--profile", nargs="+", choices=PROFILES, metavar="NAME", help=", ".join(PROFILES))
+    loads("--load", nargs="+", choices=traces.LOADS, help="default: all")
+    loads("--trace", type=Path, help="a CSV file: seconds, and the requests running from then on")
+    add("--seeds", type=_count, default=5, help="runs for each row (default: 5)")
+    add("--noise", type=_share, default=0.2, help="of a step's timing (default: 0.2)")
+    add("--plot", type=Path, help="draw throughput against batch size into this PNG or SVG file")
+
+
+def _row(load: str, worlds: list[World]) -> str:
+    outcomes = [simulate(world) for world in worlds]
+    scores = [outcome.score for outcome in outcomes]
+    trials = max(outcome.trial_seconds / outcome.seconds for outcome in outcomes)
+    fixed = {
+        size: fmean(world.threshold_score(size) for world in worlds)
+        for size in (*THRESHOLDS, 10**6)
+    }
+    best = max(THRESHOLDS, key=fixed.__getitem__)
+    return ROW.format(
+        worlds[0].profile.name,
+        load,
+        f"{fmean(scores):.3f}",
+        f"{min(scores):.3f}",
+        f"{trials:.1%}",
+        f"{fixed[10**6]:.3f}",
+        f"{fixed[0]:.3f}",
+        f"{fixed[best]:.3f} ({best})",
+        f"{fmean(simulate(world, by_acceptance=True).score for world in worlds):.3f}",
+    )
+
+
+def _recovery(profile: Profile, noise: float, seeds: range) -> str:
+    runs = [recovery_steps(profile, size, noise, seed) for size in RECOVERY_SIZES for seed in seeds]
+    drop, back = (max(steps) for steps in zip(*runs, strict=True))
+    return f"{profile.name:<22} after a drop {drop:>4}, after its return {back:>4}"
+
+
+def _fit_errors(profiles: list[Profile]) -> Iterator[str]:
+    names = {profile.name for profile in profiles}
+    for table in TABLES:
+        if table.shape.name in names:
+            errors = (f"{error:+.0%} at {size}" for size, error in table.held_out_errors().items())
+            yield f"{table.shape.name:<22} {', '.join(errors)}"
+
+
+def run(args: argparse.Namespace) -> int:
+    profiles, seeds = [PROFILES[name] for name in args.profile or PROFILES], range(args.seeds)
+    recorded = traces.read_trace(args.trace) if args.trace else None
+    if args.plot:
+        from specdial.simulation.plot import draw
+
+        draw(profiles, args.noise, args.plot)
+
+    print(f"Simulated tokens over an oracle's; {args.seeds} seeds, {args.noise:.0%} timing noise.")
+    print(ROW.format(*HEADER))
+    for profile in profiles:
+        if recorded:
+            trace, duration = recorded
+            worlds = [World(profile, trace, args.noise, seed, duration) for seed in seeds]
+            print(_row("trace", worlds), flush=True)
+            continue
+        for name in args.load or traces.LOADS:
+            load = traces.LOADS[name]
+            worlds = [World(profile, load(profile, seed), args.noise, seed) for seed in seeds]
+            print(_row(name, worlds), flush=True)
+
+    print("\nThe most steps that auto took to recover from a change of acceptance:")
+    for profile in profiles:
+        print(_recovery(profile, args.noise, seeds), flush=True)
+    if errors := list(_fit_errors(profiles)):
+        print("\nError of the fitted speed-up, at batch sizes left out of the fit:")
+        print(*errors, sep="\n")
+    return 0

@@ -1,0 +1,30 @@
+"""Other kinds of target and draft, against a plain server of the same model."""
+
+import pytest
+
+from support import architectures, fleet
+from support.runs import assert_switched_cleanly, prompts, run, wave
+
+pytestmark = pytest.mark.proof
+WAVE = wave(prompts(5), long=40)
+
+
+@pytest.mark.parametrize(
+    ("name", "upkeep"),
+    [
+        ("experts", "fill"),
+        ("standalone", "extend"),
+        ("sliding_window", "extend"),
+        ("latent_attention_with_mtp", "extend"),
+    ],
+)
+def test_switching(tmp_path, name, upkeep):
+    target, draft, algorithm = getattr(architectures, name)(tmp_path)
+    models = fleet.Models(target, draft)
+    with models.start() as plain:
+        expected = run(plain, WAVE).tokens
+    assert len(set(expected[0])) > 5
+    for worker in ("chain", "overlap"):
+        with models.start(worker, "--speculative-algorithm", algorithm) as server:
+            assert server.status()["draft_upkeep"] == upkeep
+            assert_switched_cleanly(server, WAVE, expected)

@@ -1,0 +1,70 @@
+"""Tiny random models of other architectures, each with the flags that give it a draft."""
+
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+from specdial.harness import tiny
+
+SHAPE = {
+    "hidden_size": tiny.WIDTH,
+    "intermediate_size": 2 * tiny.WIDTH,
+    "num_attention_heads": 4,
+    "vocab_size": tiny.VOCABULARY,
+    "max_position_embeddings": tiny.CONTEXT,
+    "tie_word_embeddings": False,
+    "initializer_range": 0.08,
+    "bos_token_id": 1,
+    "eos_token_id": tiny.EOS,
+    "pad_token_id": 0,
+}
+GROUPED = {"num_key_value_heads": 2, "head_dim": tiny.HEAD_DIM}
+
+
+def write(folder, kind, **config):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(kind, **SHAPE, **config)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    tiny.write_tokenizer(folder)
+    return folder
+
+
+def experts(folder):
+    sizes = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+    target = write(folder / "target", "qwen3_moe", num_hidden_layers=8, **GROUPED, **sizes)
+    return target, tiny.write_draft(folder / "draft"), "EAGLE3"
+
+
+def standalone(folder):
+    draft = tiny.write_target(folder / "draft", num_hidden_layers=4)
+    return tiny.write_target(folder / "target"), draft, "STANDALONE"
+
+
+def sliding_window(folder):
+    layers = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}
+    target = write(folder / "target", "olmo3", sliding_window=8, num_key_value_heads=4, **layers)
+    return target, tiny.write_target(folder / "draft", num_hidden_layers=1), "STANDALONE"
+
+
+def latent_attention_with_mtp(folder):
+    """As DeepSeek-V3 and GLM-5: MLA, experts, and a draft layer inside the checkpoint."""
+    target = write(
+        folder / "target",
+        "deepseek_v3",
+        num_hidden_layers=3,
+        num_key_value_heads=4,
+        **{"q_lora_rank": 32, "kv_lora_rank": 32, "v_head_dim": 32},
+        **{"qk_rope_head_dim": 64, "qk_nope_head_dim": 32},
+        **{"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64},
+        **{"n_group": 1, "topk_group": 1, "first_k_dense_replace": 1, "moe_layer_freq": 1},
+        **{"topk_method": "noaux_tc", "scoring_func": "sigmoid", "num_nextn_predict_layers": 1},
+    )
+    # The last layer becomes the draft.
+    weights, last = load_file(target / "model.safetensors"), "model.layers.2"
+    for name in ("enorm", "hnorm", "shared_head.norm"):
+        weights[f"{last}.{name}.weight"] = torch.ones(tiny.WIDTH)
+    weights[f"{last}.eh_proj.weight"] = torch.eye(tiny.WIDTH).repeat(1, 2)
+    save_file(weights, target / "model.safetensors", metadata={"format": "pt"})
+    config = target / "config.json"
+    config.write_text(config.read_text().replace('hidden_layers": 3', 'hidden_layers": 2'))
+    return target, target, "EAGLE"

@@ -1,0 +1,97 @@
+"""Schedules and `auto`, with neither torch nor SGLang."""
+
+import math
+import subprocess
+import sys
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from specdial.control.auto import AutoPolicy, Plan, Planner
+from specdial.control.policy import SchedulePolicy
+from specdial.control.settings import (
+    SCHEDULE,
+    THRESHOLD,
+    Settings,
+    SettingsError,
+    format_schedule,
+    parse_schedule,
+)
+from specdial.simulation.engine import World, recovery_steps, simulate
+from specdial.simulation.profiles import PROFILES
+from specdial.simulation.traces import LOADS
+
+WIDTHS = {0: 1, 1: 2, 2: 3, 3: 4}
+QUICK = ("saturating-773-354", "loses-alone")
+PROFILE_NAMES = [
+    name if name in QUICK else pytest.param(name, marks=pytest.mark.full) for name in PROFILES
+]
+
+
+@pytest.mark.parametrize(
+    ("value", "text"),
+    [
+        (" 4:5, 16:3 ,inf:1,", "4:5,16:3,inf:1"),
+        (963, "16:3"),
+        ({4: 5, 16: 3}, "4:5,16:3"),
+        ("{'4': 5, 'inf': 1}", "4:5,inf:1"),
+    ],
+)
+def test_a_schedule_reads_the_same_from_every_source(value, text):
+    assert format_schedule(parse_schedule(value)) == text
+
+
+@pytest.mark.parametrize("value", ["16:3,4:5", "4:5,4:3", "0:3", "4", "4:-1", "", "inf:1,8:2"])
+def test_a_bad_schedule_is_refused_with_an_example(value):
+    with pytest.raises(SettingsError, match="Write it like 4:3,16:2,32:1"):
+        parse_schedule(value)
+
+
+def test_a_schedule_excludes_a_threshold():
+    with pytest.raises(SettingsError, match="excludes"):
+        Settings.parse({SCHEDULE: "4:3", THRESHOLD: 8})
+
+
+def test_bounds_are_inclusive_and_above_the_last_is_off():
+    policy = SchedulePolicy(parse_schedule("4:5,16:3,32:1"))
+    assert [policy.decode(n).depth for n in (1, 4, 5, 16, 32, 33)] == [5, 5, 3, 3, 1, 0]
+    assert SchedulePolicy(parse_schedule("inf:1")).decode(9999).depth == 1
+
+
+def test_with_no_data_auto_speculates_when_quiet_and_not_when_busy():
+    policy = AutoPolicy(Planner(WIDTHS).plan())
+    assert policy.decode(1).depth > 0
+    assert policy.decode(512).depth == 0
+
+
+@given(st.sampled_from([1, 5, 48, 100, math.inf]), st.integers(1, 2000), st.floats(0.05, 0.95))
+def test_the_learnt_schedule_decides_as_auto_does(ceiling, requests, acceptance):
+    planner = Planner(WIDTHS, ceiling)
+    planner.yields.level = acceptance
+    planner._estimate()
+    auto = AutoPolicy(Plan.decode(planner.plan(explore=False).encode()), ceiling)
+    pasted = SchedulePolicy(parse_schedule(format_schedule(auto.schedule())))
+    assert pasted.decode(requests).depth == auto.decode(requests).depth
+
+
+@pytest.mark.parametrize("name", PROFILE_NAMES)
+@pytest.mark.parametrize("load", LOADS)
+def test_auto_comes_near_the_oracle(name, load):
+    profile = PROFILES[name]
+    outcomes = [
+        simulate(World(profile, LOADS[load](profile, seed), seed=seed)) for seed in range(3)
+    ]
+    assert sum(outcome.score for outcome in outcomes) / 3 >= 0.97
+    assert all(0 < outcome.trial_seconds <= 0.02 * outcome.seconds for outcome in outcomes)
+
+
+@pytest.mark.parametrize("requests", [1, 16])
+def test_auto_recovers_when_acceptance_drops_and_when_it_returns(requests):
+    assert max(recovery_steps(PROFILES["h100-eagle3"], requests, noise=0.2, seed=0)) <= 500
+
+
+def test_policies_and_the_simulator_need_neither_torch_nor_sglang():
+    code = "import sys, specdial.simulation.command, specdial.runtime.switch; print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert not {"torch", "sglang"} & set(modules)
