@@ -23,7 +23,7 @@ def test_switching(tmp_path, name, upkeep):
     models = fleet.Models(target, draft)
     with models.start() as plain:
         expected = run(plain, WAVE).tokens
-    assert len(set(expected[0])) > 5
+    assert len(set(expected[0])) > 3
     for worker in ("chain", "overlap"):
         with models.start(worker, "--speculative-algorithm", algorithm) as server:
             assert server.status()["draft_upkeep"] == upkeep

@@ -10,7 +10,7 @@ from support import fleet, soak
 from support.runs import ALWAYS, Flip, Request, draft_kv_gap, prompts, run
 
 pytestmark = pytest.mark.proof
-TARGET_ONLY = {"recapture_cuda_graph": True}
+RECAPTURE = {"recapture_cuda_graph": True}
 
 
 def staggered(count=6, seed=6):
@@ -91,11 +91,14 @@ def test_a_weight_update_reaches_off_steps_and_their_graphs(tiny, tmp_path, work
     weights["model.embed_tokens.weight"] += 0.5 * weights["model.embed_tokens.weight"].roll(1, 0)
     tiny_files.save(tmp_path, other.model.config.to_dict(), weights)
     del other.model
+    # Later releases load the same files into the draft, which shares only this tensor.
+    changed = {name: weight for name, weight in weights.items() if "embed_tokens" in name}
+    update = tiny_files.save(tmp_path / "update", other.model.config.to_dict(), changed)
     flags = [fleet.LARGEST_GRAPH, 2, "--context-length", 128]
     with tiny.start(worker, *flags, environment=fleet.GRAPHS) as server:
         requests = [Request(prompt, 30) for prompt in prompts(2)]
         before = assert_flips_cleanly(tiny, server, requests)
-        server.call("/update_weights_from_disk", {"model_path": str(tmp_path), **TARGET_ONLY})
+        server.call("/update_weights_from_disk", {"model_path": str(update), **RECAPTURE})
         after = assert_flips_cleanly(other, server, requests)
     assert after.tokens != before.tokens
     assert all(step["graph"] for step in after.steps)

@@ -9,6 +9,7 @@ from unittest import mock
 
 import pytest
 
+from specdial.harness.smol import DRAFT, TARGET
 from support import RELEASE, fleet
 from support.runs import Flip, control
 from support.upstream import imported
@@ -49,6 +50,16 @@ def wide(tmp_path_factory):
     models.stop()
 
 
+@pytest.fixture(scope="module")
+def terse(tmp_path_factory):
+    """Asked for "a json" with no example, SmolLM2 never closes the object."""
+    template = tmp_path_factory.mktemp("terse") / "chat.jinja"
+    template.write_text('Ada: {"name": "Ada", "age": 36}\nBen: {"name": "Ben", "age": 41}\nEli: ')
+    models = fleet.Models(TARGET, DRAFT, "--chat-template", template, "--context-length", 512)
+    yield models
+    models.stop()
+
+
 def run_kit(models, kit_name, test):
     # The module of the accuracy kit imports `datasets`, which none of these tests use.
     sys.modules.setdefault("datasets", mock.Mock(__spec__=SimpleNamespace()))
@@ -78,5 +89,5 @@ def test_on_a_tiny_model(wide, kit, test):
 
 
 @pytest.mark.parametrize(("kit", "test"), ON_SMOL)
-def test_on_a_real_model(smol, kit, test):
-    run_kit(smol, kit, test)
+def test_on_a_real_model(terse, kit, test):
+    run_kit(terse, kit, test)

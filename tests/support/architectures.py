@@ -53,6 +53,7 @@ def latent_attention_with_mtp(folder):
         "deepseek_v3",
         num_hidden_layers=3,
         num_key_value_heads=4,
+        rope_scaling={"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 256},
         **{"q_lora_rank": 32, "kv_lora_rank": 32, "v_head_dim": 32},
         **{"qk_rope_head_dim": 64, "qk_nope_head_dim": 32},
         **{"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64},

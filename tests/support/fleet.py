@@ -32,8 +32,9 @@ def overlap_setting(overlap):
 
 
 class Models:
-    def __init__(self, target, draft):
-        self.target, self.draft = target, draft
+    def __init__(self, target, draft, *always):
+        """`always` are flags for every server."""
+        self.target, self.draft, self.always = target, draft, always
         self.servers = {}
 
     def flags(self, worker="plain", threshold=THRESHOLD):
@@ -46,7 +47,7 @@ class Models:
             if threshold is not None:
                 name = "batch-schedule" if ":" in str(threshold) else "disable-batch-threshold"
                 flags += [f"--speculative-{name}", threshold]
-        return [*flags, *overlap], variables
+        return [*flags, *overlap, *self.always], variables
 
     def start(self, worker="plain", *more, threshold=THRESHOLD, environment=None, fault=None):
         """A server of the caller's own, to use in a `with` block."""

@@ -194,7 +194,8 @@ class Probe:
                 and function.__closure__
             ):
                 by = inspect.getclosurevars(function).nonlocals.get("wrapper", print).__module__
-                if by.startswith("specdial.") and not by.endswith(".cpu"):
+                ours = by.startswith("specdial.") and not by.endswith(".cpu")
+                if ours and function.__module__.startswith("sglang."):
                     path = function.__module__.removeprefix("sglang.").replace(".", "/")
                     found.add((f"{path}.py", function.__qualname__))
         return found

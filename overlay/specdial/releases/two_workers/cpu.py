@@ -22,6 +22,8 @@ def _set_defaults(stock: Any, args: Any) -> None:
         args.attention_backend = args.attention_backend or "torch_native"
         args.max_total_tokens = args.max_total_tokens or platform.KV_TOKENS
         args.cuda_graph_max_bs = args.cuda_graph_max_bs or platform.LARGEST_BATCH
+        if not args.enable_torch_compile:  # on a CPU, later releases size graphs from this
+            args.torch_compile_max_bs = args.cuda_graph_max_bs
         args.disable_cuda_graph |= not platform.imitating_graphs()
         if args.grammar_backend is None and not importlib.util.find_spec("xgrammar"):
             args.grammar_backend = "none"
@@ -39,6 +41,7 @@ def _keep_graphs(stock: Any, args: Any) -> None:
 
 def _supply(scheduler: Any) -> None:
     import torch
+    from sglang.srt.distributed.parallel_state import GroupCoordinator
     from sglang.srt.layers import dp_attention
     from sglang.srt.mem_cache import allocator
 
@@ -50,9 +53,14 @@ def _supply(scheduler: Any) -> None:
         alloc_extend_kernel=slots.alloc_extend_kernel,
         alloc_decode_kernel=slots.alloc_decode_kernel,
     )
-    if scheduler.server_args.enable_dp_attention:
-        replace(dp_attention, memcpy_triton=slots.copy_rows)
-        replace(torch, tensor=platform.unpinned(torch.tensor))
+    replace(dp_attention, memcpy_triton=slots.copy_rows)
+    replace(torch, tensor=platform.unpinned(torch.tensor))
+    # These are registered as custom operations, for GPUs only.
+    replace(
+        GroupCoordinator,
+        all_gather_into_tensor=GroupCoordinator._all_gather_into_tensor,
+        reduce_scatter_tensor=GroupCoordinator._reduce_scatter_tensor,
+    )
     _supply_speculation()
     if not scheduler.server_args.disable_cuda_graph:
         _imitate_graphs()
