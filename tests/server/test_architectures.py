@@ -20,7 +20,7 @@ WAVE = wave(prompts(5), long=40)
 )
 def test_switching(tmp_path, name, upkeep):
     target, draft, algorithm = getattr(architectures, name)(tmp_path)
-    models = fleet.Models(target, draft)
+    models = fleet.Models(target, draft, "--disable-hybrid-swa-memory")  # the CPU has one pool
     with models.start() as plain:
         expected = run(plain, WAVE).tokens
     assert len(set(expected[0])) > 3

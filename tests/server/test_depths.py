@@ -1,5 +1,7 @@
 """Schedules and `auto`, on every worker, with the tiny models."""
 
+import statistics
+
 import pytest
 
 from specdial.control.settings import parse_schedule
@@ -18,8 +20,10 @@ def assert_follows_the_schedule(models, server, always):
     assert hill.tokens == models.greedy(HILL)
     assert {(step["requests"], step["depth"]) for step in hill.steps} == set(DEPTHS.items())
     for depth in range(4):
-        # One pass for each position. A step that resumes has one more.
-        assert min(s["draft_forwards"] for s in hill.steps if s["depth"] == depth) == depth
+        # One pass for each position. A step that resumes has one more, and the last fewer.
+        assert (
+            statistics.mode(s["draft_forwards"] for s in hill.steps if s["depth"] == depth) == depth
+        )
     assert draft_kv_gap(hill, run(server, HILL, always, watch_draft=True)) < 1e-4
     return hill
 
@@ -76,5 +80,5 @@ def test_a_bad_live_schedule_changes_nothing_and_shows_an_example(tiny, schedule
 def test_a_schedule_in_yaml(tiny, tmp_path, text, schedule):
     config = tmp_path / "server.yaml"
     config.write_text(f"speculative-batch-schedule:{text}\n")
-    with tiny.start("chain", "--config", config, "--skip-server-warmup", threshold=None) as server:
+    with tiny.start("chain", "--config", config, threshold=None) as server:
         assert server.status()["schedule"] == schedule

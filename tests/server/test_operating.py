@@ -60,7 +60,7 @@ def test_metrics_agree_with_the_status(server):
 
 
 def test_the_log_gives_reasons_but_not_a_line_for_every_switch(tiny):
-    with tiny.start("chain", "--skip-server-warmup") as server:
+    with tiny.start("chain") as server:
         run(server, [Request(prompt, 5) for prompt in prompts(4)], THRESHOLD)
         assert "speculation is off: batch of 4 is above the threshold of 2." in server.log
         assert run(server, [Request(prompts(1)[0], 200)], Flip(1.0)).counters["switches"] > 100

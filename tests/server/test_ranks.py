@@ -10,7 +10,11 @@ from support import HAS_V1, fleet
 from support.runs import THRESHOLD, Request, assert_switched_cleanly, prompts, run, wave
 
 pytestmark = pytest.mark.proof
-DP = ["--tp-size", 2, "--dp-size", 2, "--enable-dp-attention"]
+DP = [
+    "--tp-size",
+    2,
+    *(["--dp-size", 2, "--enable-dp-attention"] if HAS_V1 else ["--attn-dp-size", 2]),
+]
 RANK_KEY = "data_parallel_rank" if HAS_V1 else "routed_dp_rank"
 
 
@@ -72,7 +76,11 @@ def assert_an_idle_rank_follows(models, server):
 
 @pytest.mark.parametrize(
     ("worker", "fault"),
-    [("chain", None), ("overlap", None), ("overlap", "unlisted_draft")],
+    [
+        ("chain", None),
+        ("overlap", None),
+        pytest.param("overlap", "unlisted_draft", marks=pytest.mark.full),
+    ],
     ids=["chain", "overlap", "kept-warm"],
 )
 def test_dp_attention(qwen, worker, fault):

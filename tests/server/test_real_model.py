@@ -32,7 +32,7 @@ def test_switching_keeps_the_tokens_and_the_draft(smol, requests, worker):
 
 
 def test_in_bfloat16_the_check_accepts_the_fill_and_rejects_a_wrong_one(smol):
-    with smol.start("chain", "--dtype", "bfloat16", "--skip-server-warmup") as server:
+    with smol.start("chain", "--dtype", "bfloat16") as server:
         assert server.status()["draft_upkeep"] == "fill"
         assert "the fill differs" in server.probe("check_fill", "position")
 

@@ -63,6 +63,7 @@ def terse(tmp_path_factory):
 def run_kit(models, kit_name, test):
     # The module of the accuracy kit imports `datasets`, which none of these tests use.
     sys.modules.setdefault("datasets", mock.Mock(__spec__=SimpleNamespace()))
+    imported("sglang")  # by itself, since it empties a variable that the kits cannot read empty
     kits = imported("sglang.test.kits.spec_server_kits")
     base = imported("sglang.test.server_fixtures.spec_eagle_fixture").SpecEagleServerBase
     server = models.shared("overlap")
@@ -79,7 +80,7 @@ def run_kit(models, kit_name, test):
     getattr(case, f"test_{test}")()
     after = server.status()
     assert after["plain_steps"] > before["plain_steps"]
-    if kit_name != "HiddenStates":  # such a batch runs off
+    if kit_name not in ("HiddenStates", "Penalty"):  # such batches run off
         assert after["speculative_steps"] > before["speculative_steps"]
 
 

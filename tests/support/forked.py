@@ -12,6 +12,7 @@ import signal
 import sys
 import tempfile
 import threading
+import time
 from multiprocessing.connection import Client as Connection
 
 from specdial import cli
@@ -86,6 +87,7 @@ class ForkedServer(Server):
         self._process.start()
         theirs.close()
         self.pid = self._process.pid
+        threading.Thread(target=self._stop_on_failure, daemon=True).start()
 
     def _end(self):
         if not self._owner.closed:
@@ -97,6 +99,15 @@ class ForkedServer(Server):
     @property
     def running(self):
         return self._process.is_alive()
+
+    def _stop_on_failure(self):
+        """A DP launcher outlives a failed scheduler, and its requests would wait for ever."""
+        with contextlib.suppress(OSError):
+            while not self._owner.closed:
+                if "hit an exception" in self.log:
+                    time.sleep(1)
+                    return self._owner.close()
+                time.sleep(1)
 
     def call(self, path, body=None):
         try:

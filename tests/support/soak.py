@@ -7,12 +7,8 @@ from support.runs import Flip, Request, run
 
 # Over-admission makes the scheduler retract.
 TIGHT = [
-    "--max-total-tokens",
-    400,
-    "--chunked-prefill-size",
-    32,
-    "--schedule-conservativeness",
-    0.05,
+    *("--max-total-tokens", 260, "--chunked-prefill-size", 32),
+    *("--schedule-conservativeness", 0.05),
 ]
 CHANCES = (1.0, 0.4, 0.1)
 

@@ -68,6 +68,8 @@ class BatchedBackend(AttentionBackend):
     def get_cuda_graph_seq_len_fill_value(self) -> int:
         return 1
 
+    get_cpu_graph_seq_len_fill_value = get_cuda_graph_seq_len_fill_value
+
     def init_cuda_graph_state(self, max_bs: int, max_num_tokens: int) -> None:
         self.captured, self.graph_queries = {}, max_num_tokens // max_bs
 

@@ -83,3 +83,19 @@ def do_nothing(*args: Any, **kwargs: Any) -> None:
 def unpinned(factory: Any) -> Any:
     """Memory can be pinned only for a GPU."""
     return lambda *args, pin_memory=False, **kwargs: factory(*args, **kwargs)
+
+
+def on_cpu(function: Any) -> Any:
+    """Makes the tensors of a function that names another device."""
+    from torch.overrides import TorchFunctionMode
+
+    class OnCpu(TorchFunctionMode):
+        def __torch_function__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+            moved = {"device": "cpu"} if "device" in (kwargs or {}) else {}
+            return op(*args, **{**(kwargs or {}), **moved})
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        with OnCpu():
+            return function(*args, **kwargs)
+
+    return run

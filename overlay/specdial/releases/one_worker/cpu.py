@@ -63,12 +63,14 @@ def _set_defaults(stock: Any, server_args: Any) -> Any:
 
 def _supply(scheduler: Any) -> None:
     from sglang.srt.managers import overlap_utils
+    from sglang.srt.mem_cache import allocation
     from sglang.srt.speculative import eagle_utils
 
     from specdial.cpu import backend, sgl_kernel
 
     cpu.supply_attention("intel_amx", backend.StagedBackend, backend.StagedDraftStepsBackend)
     replace(overlap_utils, gather_spec_extras=sgl_kernel.gather_rows)
+    replace(allocation, get_last_loc_triton=allocation.get_last_loc_torch)
     # As on a GPU: full tree masks, and a verify that samples. Upstream's CPU verify is greedy.
     replace(eagle_utils, _is_cpu=False)
     vars(eagle_utils).update(sgl_kernel.SAMPLING)

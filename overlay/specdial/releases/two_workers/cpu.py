@@ -1,6 +1,7 @@
 """Puts the CPU back end in place. Everything here runs at import or start-up."""
 
 import importlib.util
+import os
 from typing import Any
 
 from specdial.cpu import platform
@@ -15,6 +16,15 @@ def install() -> None:
     def _(module: Any) -> None:
         wrap(module.ServerArgs, "_handle_cpu_backends", _set_defaults)
         wrap(module.ServerArgs, "_handle_attention_backend_compatibility", _keep_graphs)
+
+    @on_import("zmq")
+    def _(module: Any) -> None:
+        wrap(module.Socket, "bind_to_random_port", _on_the_hosts_address)
+
+
+def _on_the_hosts_address(stock: Any, socket: Any, address: str, *args: Any, **kwargs: Any) -> Any:
+    """The DP controller would listen on every interface."""
+    return stock(socket, address.replace("*", os.environ["SGLANG_HOST_IP"]), *args, **kwargs)
 
 
 def _set_defaults(stock: Any, args: Any) -> None:
@@ -61,9 +71,20 @@ def _supply(scheduler: Any) -> None:
         all_gather_into_tensor=GroupCoordinator._all_gather_into_tensor,
         reduce_scatter_tensor=GroupCoordinator._reduce_scatter_tensor,
     )
+    _supply_idle_ranks()
     _supply_speculation()
     if not scheduler.server_args.disable_cuda_graph:
         _imitate_graphs()
+
+
+def _supply_idle_ranks() -> None:
+    """An idle DP rank makes its empty tensors on "cuda", whatever the device."""
+    from sglang.srt.managers.schedule_batch import ScheduleBatch
+    from sglang.srt.speculative.eagle_info import EagleVerifyInput
+
+    replace(ScheduleBatch, prepare_for_idle=platform.on_cpu(ScheduleBatch.prepare_for_idle))
+    create = platform.on_cpu(EagleVerifyInput.create_idle_input)
+    replace(EagleVerifyInput, create_idle_input=staticmethod(create))
 
 
 def _supply_speculation() -> None:
