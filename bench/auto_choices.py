@@ -51,8 +51,8 @@ def compare(server: Client, prompts: Iterator[list[int]], requests: int, rounds:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("prompts", type=Path, help="a text, JSONL or ShareGPT file")
-    parser.add_argument("--requests", type=int, nargs="+", default=[1, 32])
-    parser.add_argument("--rounds", type=int, default=4)
+    parser.add_argument("--requests", type=int, nargs="+", default=[1, 24])
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--useless-draft", action="store_true", help="one that never guesses right")
     args = parser.parse_args()
     if min(*args.requests, args.rounds) < 1:

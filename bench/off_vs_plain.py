@@ -22,7 +22,7 @@ def main() -> None:
     parser.add_argument("prompts", type=Path, help="a text, JSONL or ShareGPT file")
     parser.add_argument("--no-overlap", action="store_true", help="on both servers; picks v1")
     parser.add_argument("--requests", type=int, default=16)
-    parser.add_argument("--tokens", type=int, default=48)
+    parser.add_argument("--tokens", type=int, default=32)
     parser.add_argument("--pairs", type=int, default=10)
     args = parser.parse_args()
     if min(args.requests, args.tokens, args.pairs - 1) < 1:

@@ -13,6 +13,7 @@ from typing import Any
 
 TESTS = str(Path(__file__).resolve().parents[1] / "tests")
 WARM_UP_ROUNDS = 6
+CHANCES = (1.0, 0.9, 1.0, 0.6)  # of a switch on each step, by round
 
 
 def soak_worker(models: Any, worker: str, wanted: int) -> str:
@@ -29,7 +30,7 @@ def soak_worker(models: Any, worker: str, wanted: int) -> str:
         while switches < wanted or rounds <= WARM_UP_ROUNDS:
             if rounds == WARM_UP_ROUNDS:
                 before = memory()
-            result = soak.one_round(models, server, seed=rounds, flush=False)
+            result = soak.one_round(models, server, rounds, flush=False, chances=CHANCES)
             switches += result.counters["switches"]
             tokens += result.total("completion_tokens")
             rounds += 1
@@ -50,7 +51,8 @@ def main() -> None:
     parser.add_argument("--worker", nargs="+", choices=fleet.WORKERS, default=fleet.WORKERS)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        models = fleet.tiny_models(Path(folder))
+        taps = {"eagle_aux_hidden_state_layer_ids": [0, 1, 2]}
+        models = fleet.tiny_models(Path(folder), {"num_hidden_layers": 4}, eagle_config=taps)
         for worker in args.worker:
             print(soak_worker(models, worker, args.switches), flush=True)
 

@@ -18,13 +18,13 @@ WAVE = wave(prompts(5), long=40)
         ("latent_attention_with_mtp", "extend"),
     ],
 )
-def test_switching(tmp_path, name, upkeep):
+@pytest.mark.parametrize("worker", ["overlap", pytest.param("chain", marks=pytest.mark.full)])
+def test_switching(tmp_path, name, upkeep, worker):
     target, draft, algorithm = getattr(architectures, name)(tmp_path)
     models = fleet.Models(target, draft, "--disable-hybrid-swa-memory")  # the CPU has one pool
     with models.start() as plain:
         expected = run(plain, WAVE).tokens
     assert len(set(expected[0])) > 3
-    for worker in ("chain", "overlap"):
-        with models.start(worker, "--speculative-algorithm", algorithm) as server:
-            assert server.status()["draft_upkeep"] == upkeep
-            assert_switched_cleanly(server, WAVE, expected)
+    with models.start(worker, "--speculative-algorithm", algorithm) as server:
+        assert server.status()["draft_upkeep"] == upkeep
+        assert_switched_cleanly(server, WAVE, expected)

@@ -11,11 +11,12 @@ import torch
 
 from specdial.gpucheck.audit import Waits
 from specdial.runtime.fill import mismatch
+from support import HAS_V1
 
 SCRIPT = Path(__file__).parents[2] / "scripts" / "gpu-check"
 
 
-@pytest.mark.proof
+@(pytest.mark.full if HAS_V1 else pytest.mark.once)
 def test_the_report_passes_on_the_cpu():
     command = [SCRIPT, "--device", "cpu", "--pairs", "2"]
     variables = {**os.environ, "PYTHON": sys.executable}

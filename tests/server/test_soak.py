@@ -22,6 +22,10 @@ def short_soak(models, server):
 def test_soak(tiny, worker):
     with tiny.start(worker, *soak.TIGHT) as server:
         assert short_soak(tiny, server) > 100
+        # Each is admitted while the others are still short, and together they overflow the pool.
+        growing = [Request(prompt, 90, at=2 * index) for index, prompt in enumerate(prompts(4))]
+        assert run(server, growing, Flip(0.7)).tokens == tiny.greedy(growing)
+        soak.assert_nothing_is_held(server)
         assert "Retract requests" in server.log
 
 

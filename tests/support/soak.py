@@ -28,9 +28,9 @@ def traffic(rng, count=20):
     return requests
 
 
-def one_round(models, server, seed, flush=True):
+def one_round(models, server, seed, flush=True, chances=CHANCES):
     requests = traffic(random.Random(seed))
-    result = run(server, requests, Flip(CHANCES[seed % len(CHANCES)], seed), flush=flush)
+    result = run(server, requests, Flip(chances[seed % len(chances)], seed), flush=flush)
     for request, reply in zip(requests, result.replies, strict=True):
         output = reply.get("output_ids") or []
         if reply["meta_info"]["finish_reason"]["type"] != "abort":

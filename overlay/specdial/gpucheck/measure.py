@@ -18,7 +18,10 @@ class Audit(NamedTuple):
 
 
 def prompts(client: Client) -> list[list[int]]:
-    return list(client.call("/tokenize", {"model": "default", "prompt": TEXTS})["tokens"])
+    """Read from logprobs, since /tokenize fails on some releases and tokenizers."""
+    options = {"sampling_params": greedy(1), "return_logprob": True, "logprob_start_len": 0}
+    replies = client.call("/generate", {"text": TEXTS, **options})
+    return [[entry[1] for entry in r["meta_info"]["input_token_logprobs"]] for r in replies]
 
 
 def wave(client: Client, ids: list[list[int]]) -> list[list[int]]:
