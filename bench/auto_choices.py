@@ -5,6 +5,7 @@ Run it with the python that scripts/env prints, on an otherwise idle machine.
 
 import argparse
 import itertools
+import secrets
 import statistics
 import sys
 import tempfile
@@ -59,10 +60,12 @@ def main() -> None:
         parser.error("give at least 1 request and 1 round")
     texts = read_prompts(args.prompts)
     prompts = itertools.cycle(encode_chats(smol.tokenizer(), texts))
+    key = secrets.token_hex()  # 1.0.1 takes no live change without one
     with tempfile.TemporaryDirectory() as folder:
         draft = smol.write_useless_draft(Path(folder)) if args.useless_draft else smol.DRAFT
         flags = ["--speculative-draft-model-path", draft, "--speculative-disable-batch-threshold"]
-        with smol.serve(*smol.CHAIN, *flags, "auto") as server:
+        with smol.serve(*smol.CHAIN, *flags, "auto", "--admin-api-key", key) as server:
+            server.key = key
             server.wait()
             for requests in args.requests:
                 print(compare(server, prompts, requests, args.rounds), flush=True)

@@ -41,7 +41,7 @@ def test_in_bfloat16_the_check_accepts_the_fill_and_rejects_a_wrong_one(smol):
         assert "the fill differs" in server.probe("check_fill", "position")
 
 
-@pytest.mark.once
+@pytest.mark.full  # it depends on real step times
 def test_auto_leaves_a_useless_draft_at_one_request(requests, tmp_path):
     models = fleet.Models(TARGET, write_useless_draft(tmp_path))
     with models.start("overlap", threshold="auto") as server:
