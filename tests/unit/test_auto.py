@@ -86,9 +86,10 @@ def test_auto_comes_near_the_oracle(name, load):
     assert all(0 < outcome.trial_seconds <= 0.02 * outcome.seconds for outcome in outcomes)
 
 
+@pytest.mark.parametrize("name", ["h100-eagle3", "saturating-773-354"])
 @pytest.mark.parametrize("requests", [1, 16])
-def test_auto_recovers_when_acceptance_drops_and_when_it_returns(requests):
-    assert max(recovery_steps(PROFILES["h100-eagle3"], requests, noise=0.2, seed=0)) <= 500
+def test_auto_recovers_when_acceptance_drops_and_when_it_returns(name, requests):
+    assert max(recovery_steps(PROFILES[name], requests, noise=0.2, seed=6)) <= 500
 
 
 def test_policies_and_the_simulator_need_neither_torch_nor_sglang():

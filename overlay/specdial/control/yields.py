@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 # In decode steps. Evidence ages faster while off, so that a single trial step can outweigh it.
-HALF_LIFE, HALF_LIFE_OFF = 100, 20
+HALF_LIFE, HALF_LIFE_OFF = 55, 20
 LEAST_WEIGHT, MOST_WEIGHT = 1.0, 600.0
 
 
