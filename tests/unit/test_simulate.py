@@ -35,7 +35,9 @@ def test_a_trace_reads_the_same_however_it_was_saved(tmp_path, text):
     assert (duration, trace(0.4), trace(0.6)) == (5, 1, 64)
 
 
-@pytest.mark.parametrize("text", ["0,1\n0,2", "0,1\n1,-2", "0,1\n1,2.5", "0,1\n1"])
+@pytest.mark.parametrize(
+    "text", ["0,1\n0,2", "0,1\n1,-2", "0,1\n1,2.5", "0,1\n1", "time,load\nn/a,1\n2,1\n3,0"]
+)
 def test_a_bad_row_is_named(tmp_path, text):
     path = tmp_path / "load.csv"
     path.write_text(text)

@@ -62,7 +62,7 @@ def read_trace(path: Path) -> tuple[Trace, float]:
             for cell in row
             if cell.strip()
         ]
-        if not cells or (not times and not re.match(r"[-+.\d]", cells[0])):
+        if not cells or (not times and not any(re.match(r"[-+.]?\d", cell) for cell in cells)):
             continue  # a blank row, a title or the header
         try:
             time, size = map(float, cells)
@@ -71,7 +71,7 @@ def read_trace(path: Path) -> tuple[Trace, float]:
         if not (0 <= size < 1e6 and size % 1 == 0 and (times or [-math.inf])[-1] < time < math.inf):
             raise SpecdialError(
                 f"{path}, line {number}: expected a time in seconds, later than the last, and a "
-                f"whole number of requests (like 12.5,8), not {delimiter.join(row)!r}."
+                f"whole number of requests (just these, like 12.5,8), not {delimiter.join(row)!r}."
             )
         times.append(time)
         sizes.append(int(size))
