@@ -15,6 +15,9 @@ ALGORITHMS = ("EAGLE", "EAGLE3", "NEXTN", "STANDALONE")
 UNSUPPORTED = (
     "speculative_adaptive",
     "enable_multi_layer_eagle",
+    "enable_lora",  # its graph metadata is shared, and holds one draft width
+    "lora_paths",
+    "enable_paged_experts",  # sized for one draft width
     "enable_pdmux",
     "enable_hisparse",
     "enable_dp_attention_local_control_broadcast",

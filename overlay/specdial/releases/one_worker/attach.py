@@ -6,13 +6,14 @@ from sglang.srt.managers.io_struct import SetInternalStateReqOutput
 from sglang.srt.managers.scheduler_components import dp_attn
 from sglang.srt.model_executor.cuda_graph_config import Backend
 from sglang.srt.runtime_context import get_exec, get_parallel, get_schedule, get_spec
+from sglang.srt.speculative import eagle_worker_v2
 
 from specdial.releases.common.attach import BaseAttachment, require_known
 from specdial.releases.one_worker.depths import Depths, GraphSizes
 from specdial.releases.one_worker.draft import Draft
 from specdial.releases.one_worker.launch import why_worker
 from specdial.releases.one_worker.steps import Steps
-from specdial.wrapping import wrap
+from specdial.wrapping import replace, wrap
 
 WORKERS = ("EAGLEWorkerV2", "StandaloneWorkerV2")
 
@@ -24,6 +25,8 @@ class Attachment(BaseAttachment):
         graphs = get_exec().graph.cuda_graph_config.decode.backend != Backend.DISABLED
         super().__init__(release, scheduler, get_spec(), graphs)
         self.sizes = GraphSizes(self.switch.settings.graph_ceiling, self.widths, graphs)
+        # As under SGLang's adaptive mode: this Qwen index cannot be shared between runtime states.
+        replace(eagle_worker_v2, _qsa_index_share_requested=lambda config: False)
         # SGLang may size the KV pool from what is left after this method.
         wrap(scheduler, "init_all_cuda_graphs", self._capture)
 

@@ -9,6 +9,8 @@ from sglang.srt.runtime_context import publish
 
 from specdial.releases.common import launch
 
+FIXED_DEPTH = {"Ernie5_5_MoeForCausalLM"}
+
 
 def configure(server_args: Any) -> None:
     args = resolving_view(server_args)
@@ -16,6 +18,8 @@ def configure(server_args: Any) -> None:
     launch.refuse_unsupported(args)
     if args.elastic_ep_backend is not None:  # its gather drops the bits that carry the load
         raise launch.cannot_switch("--elastic-ep-backend")
+    for name in set(model_config_of(server_args).hf_config.architectures) & FIXED_DEPTH:
+        raise launch.cannot_switch(f"{name}, whose draft runs at one depth only")
     declare_resolution(server_args, "specdial", **settings.values())
     if args.max_running_requests is None and mambaish_config(model_config_of(server_args)) is None:
         ranks = max(args.dp_size, args.attn_dp_size)
