@@ -71,12 +71,12 @@ def save(folder: Path, config: dict[str, Any], weights: dict[str, torch.Tensor])
     return folder
 
 
-def target_weights(vocabulary: int) -> dict[str, torch.Tensor]:
+def target_weights(vocabulary: int, layers: int = LAYERS) -> dict[str, torch.Tensor]:
     weights = _Weights(seed=0)
     weights.random("model.embed_tokens", vocabulary, WIDTH, WIDTH**0.5)
     weights.random("lm_head", vocabulary, WIDTH, 3)
     weights.norms("model.norm")
-    for index in range(LAYERS):
+    for index in range(layers):
         weights.layer(f"model.layers.{index}", WIDTH, 0.1)
     return weights
 
@@ -118,10 +118,10 @@ def write_tokenizer(folder: Path) -> None:
 def write_target(folder: Path, **changes: Any) -> Path:
     """`changes` go into the config. A model_type of qwen3 adds that architecture's norms."""
     config = {"architectures": ["LlamaForCausalLM"], "num_hidden_layers": LAYERS, **changes}
-    weights = target_weights(config.get("vocab_size", VOCABULARY))
+    weights = target_weights(config.get("vocab_size", VOCABULARY), config["num_hidden_layers"])
     if config.get("model_type") == "qwen3":
         config["architectures"] = ["Qwen3ForCausalLM"]
-        for index, name in itertools.product(range(LAYERS), "qk"):
+        for index, name in itertools.product(range(config["num_hidden_layers"]), "qk"):
             weights[f"model.layers.{index}.self_attn.{name}_norm.weight"] = torch.full(
                 (HEAD_DIM,), 1.5
             )
