@@ -19,6 +19,7 @@ from specdial.control.yields import Tally, YieldModel
 PLAN_EVERY = 8  # decode steps
 EXPLORING = 0.015  # of decode time; the rest of 2% covers errors in a trial's estimated cost
 SAVING_STEPS = 3000  # unspent credit lasts about this long
+PATIENCE = 120  # steps without a trial, after which one may use the credit that is held back
 # A plan has one depth for each range of batch sizes. These are the ranges' upper ends.
 SIZES = sorted({round(2 ** (quarter / 4)) for quarter in range(41)} | {48})
 
@@ -60,6 +61,7 @@ class Planner:
         self.requests, self.context = 1, 256.0
         self.credit = 0.0  # seconds that may go into trials
         self.savings = 0.0  # the most that credit can be
+        self.untried = 0  # steps since the last trial
         lower_ends = [1, *(size + 1 for size in SIZES[:-1])]
         middles = [(low * high) ** 0.5 for low, high in zip(lower_ends, SIZES, strict=True)]
         self._interpolation = CostModel.interpolation(middles)
@@ -67,6 +69,7 @@ class Planner:
         self._estimate()
 
     def learn(self, timings: Sequence[Timing], tally: Tally, steps: int) -> None:
+        self.untried += steps
         self.costs.learn(timings)
         self.yields.learn(tally, steps)
         if timings:
@@ -120,10 +123,10 @@ class Planner:
         row = max(range(len(worth)), key=worth.__getitem__)
         # Fine-tuning leaves some credit, for when load moves to where little is known.
         value = worth[row] * seconds[best]
-        reserve = 0 if value > 0.002 else self.savings / 2
+        reserve = 0 if value > 0.002 or self.untried >= PATIENCE else self.savings / 2
         if value < 1e-5 or self.credit < seconds[row] + reserve:
             return -1
-        self.credit -= seconds[row]
+        self.credit, self.untried = self.credit - seconds[row], 0
         return self.depths[row]
 
 
