@@ -5,7 +5,7 @@ import http.client
 import pytest
 
 from specdial.harness.client import RequestError
-from support import soak
+from support import HAS_V1, soak
 from support.runs import Flip, Request, prompts, run
 
 pytestmark = pytest.mark.proof
@@ -20,13 +20,15 @@ def short_soak(models, server):
 
 
 def test_soak(tiny, worker):
-    with tiny.start(worker, *soak.TIGHT) as server:
+    # Without overlap, later releases admit too carefully for this pool to overflow.
+    forced = "forced_retraction" if worker == "chain" and not HAS_V1 else None
+    with tiny.start(worker, *soak.TIGHT, fault=forced) as server:
         assert short_soak(tiny, server) > 100
         # Each is admitted while the others are still short, and together they overflow the pool.
         growing = [Request(prompt, 90, at=2 * index) for index, prompt in enumerate(prompts(4))]
         assert run(server, growing, Flip(0.7)).tokens == tiny.greedy(growing)
         soak.assert_nothing_is_held(server)
-        assert "Retract requests" in server.log
+        assert "#retracted_reqs" in server.log
 
 
 def test_switching_leaves_no_objects_behind(server):

@@ -105,3 +105,10 @@ def slot_not_freed():
 
 def rank_decides_alone():
     adapter("attach").Attachment.share_load = lambda *args: None
+
+
+def forced_retraction():
+    """Not a fault: SGLang's own test switch, which it reads at import."""
+    from sglang.srt.managers import scheduler
+
+    scheduler.TEST_RETRACT, scheduler.TEST_RETRACT_INTERVAL = True, 23

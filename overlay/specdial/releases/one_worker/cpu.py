@@ -56,6 +56,9 @@ def _set_defaults(stock: Any, server_args: Any) -> Any:
             "disable_prefill_cuda_graph": True,
         }
         unset = {key: value for key, value in defaults.items() if not getattr(server_args, key)}
+        if not server_args.enable_torch_compile:  # on a CPU, 0.5.23 sizes graphs from this
+            largest = server_args.cuda_graph_max_bs_decode or platform.LARGEST_BATCH
+            unset["torch_compile_max_bs"] = largest
         declare_resolution(server_args, "specdial.cpu", **unset)
         platform.prepare_launch(server_args.tp_size)
     return stock(server_args)
