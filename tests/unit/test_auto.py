@@ -75,6 +75,7 @@ def test_the_learnt_schedule_decides_as_auto_does(ceiling, requests, acceptance)
     assert pasted.decode(requests).depth == auto.decode(requests).depth
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PROFILE_NAMES)
 @pytest.mark.parametrize("load", LOADS)
 def test_auto_comes_near_the_oracle(name, load):
