@@ -1,0 +1,1 @@
+"""Checks, converts and measures EAGLE draft checkpoints. Only writing one imports torch."""

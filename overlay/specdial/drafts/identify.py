@@ -1,0 +1,101 @@
+"""Tells which kind of draft a checkpoint is, and which tool's dialect it is in."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from specdial.drafts.names import canonical
+from specdial.drafts.source import Source, UnreadableError
+from specdial.drafts.tensors import Tensor
+from specdial.drafts.weights import list_tensors
+
+EAGLE3, EAGLE = "eagle3", "eagle"
+TITLES = {EAGLE3: "EAGLE-3", EAGLE: "EAGLE-1/2"}
+MOST_SHARDS = 16  # more is a whole model, whose headers would take long to fetch
+
+
+def config_of(name_or_folder: str, revision: str | None = None) -> dict[str, Any] | None:
+    """Its config.json, or None if that cannot be read."""
+    try:
+        return Source(name_or_folder, revision).json()
+    except UnreadableError:
+        return None
+
+
+def method_of(name_or_folder: str, revision: str | None = None) -> str | None:
+    """EAGLE3 or EAGLE. None if it is neither, or cannot be read. No weights are downloaded."""
+    try:
+        source = Source(name_or_folder, revision)
+        config = source.json()
+        if declared := declared_method(config):
+            return declared if declared in TITLES else None
+        if other_drafter(config, {}) or is_whole_model(source):
+            return None
+        tensors = {canonical(name): tensor for name, tensor in list_tensors(source).items()}
+    except UnreadableError:
+        return None
+    return None if other_drafter(config, tensors) else method_by_tensors(tensors)
+
+
+def is_whole_model(source: Source) -> bool:
+    return sum(name.endswith(".safetensors") for name in source.files) > MOST_SHARDS
+
+
+def declared_method(config: Mapping[str, Any]) -> str | None:
+    """What a config in the speculators format says."""
+    match config:
+        case {"speculators_model_type": str(name)} | {
+            "speculators_config": {"algorithm": str(name)}
+        }:
+            return EAGLE if name.lower() == "hass" else name.lower()
+    return None
+
+
+def method_by_tensors(tensors: Mapping[str, Tensor]) -> str | None:
+    """`architectures` cannot tell: official drafts of both kinds are LlamaForCausalLM."""
+    if "layers.0.hidden_norm.weight" in tensors or "d2t" in tensors:
+        return EAGLE3
+    query, out = (tensors.get(f"layers.0.self_attn.{name}_proj.weight") for name in "qo")
+    if query and out and query.shape[1:] == tuple(2 * rows for rows in out.shape[:1]):
+        return EAGLE3
+    if fc := tensors.get("fc.weight"):
+        doubles = len(fc.shape) == 2 and fc.shape[1] == 2 * fc.shape[0]
+        # An MTP layer with an fc also norms both of its inputs.
+        is_mtp = any("pre_fc_norm" in name for name in tensors)
+        return EAGLE if doubles and not is_mtp else None
+    return None
+
+
+def other_drafter(config: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> str | None:
+    """A drafter that shares tensor names with EAGLE-3, but not its maths."""
+    names = f"{config.get('architectures')} {declared_method(config)}".lower()
+    if "dflash_config" in config or "dflash" in names:
+        return "DFlash"
+    if "dspark" in names:
+        return "DSpark"
+    if "mask_hidden" in tensors or "peagle" in names:
+        return "P-EAGLE"
+    return None
+
+
+def architecture_of(config: Mapping[str, Any]) -> str | None:
+    match config.get("architectures"):
+        case [str(name), *_]:
+            return name
+    return None
+
+
+def dialect_of(config: Mapping[str, Any], stored_names: list[str]) -> str:
+    architecture = architecture_of(config) or ""
+    if "specdial" in config:
+        return "specdial"
+    if "transformer_layer_config" in config or declared_method(config):
+        return "speculators"
+    if "_torchspec_version" in config:
+        return "TorchSpec"
+    if architecture == "Eagle3LlamaForCausalLM":
+        return "AngelSlim"
+    if "Eagle3" in architecture:
+        return "SpecForge" if any("midlayer." in name for name in stored_names) else "ModelOpt"
+    if architecture.endswith("Eagle"):
+        return "SGLang"
+    return "official" if architecture.endswith("ForCausalLM") else "unknown"

@@ -1,0 +1,118 @@
+"""A model's files, in a folder or on the Hub. A Hub file is read in ranges, not downloaded."""
+
+import contextlib
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+from specdial.errors import SpecdialError
+
+CONFIG = "config.json"
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_LFS_POINTER = b"version https://git-lfs"
+
+
+class UnreadableError(SpecdialError):
+    """There is no checkpoint to judge."""
+
+
+class Source:
+    def __init__(self, name: str, revision: str | None = None) -> None:
+        self.name, self.revision = name, revision
+        self.folder: Path | None = None
+        path = Path(name).expanduser()
+        try:
+            if name and path.is_dir():
+                self.files = self._use_folder(path)
+            elif path.is_file():
+                raise UnreadableError(f"{name} is a file. Name the folder that holds it.")
+            elif _HUB_NAME.fullmatch(name):
+                self.files = self._list_hub()
+            else:
+                raise UnreadableError(f"There is no folder {name!r}. Correct the path.")
+        except OSError as error:
+            raise UnreadableError(f"Cannot read {name}: {error.strerror}.") from error
+
+    def _use_folder(self, folder: Path) -> list[str]:
+        self.folder = folder
+        return sorted(path.name for path in folder.iterdir() if not path.is_dir())
+
+    def _list_hub(self) -> list[str]:
+        import huggingface_hub as hub
+
+        try:
+            info = hub.model_info(self.name, revision=self.revision, timeout=10)
+        except Exception as error:  # each version of the client has its own HTTP library
+            with contextlib.suppress(OSError, ValueError):
+                cached = hub.snapshot_download(
+                    self.name, revision=self.revision, local_files_only=True
+                )
+                return self._use_folder(Path(cached))
+            raise UnreadableError(
+                f"There is no folder {self.name}, and the Hub does not serve a model of that name "
+                f"({_first_line(error)}). Correct the name, or log in with `hf auth login`."
+            ) from error
+        self.revision = info.sha or self.revision
+        return sorted(file.rfilename for file in info.siblings or [] if "/" not in file.rfilename)
+
+    def place(self, file: str) -> str:
+        return f"{self.name.rstrip('/')}/{file}"
+
+    def _open(self, file: str) -> IO[bytes]:
+        if self.folder is not None:
+            return (self.folder / file).open("rb")
+        import huggingface_hub as hub
+
+        cached = hub.try_to_load_from_cache(self.name, file, revision=self.revision)
+        if isinstance(cached, str):
+            return Path(cached).open("rb")
+        remote: Any = hub.HfFileSystem()
+        return remote.open(self.place(file), "rb", revision=self.revision, block_size=1 << 16)
+
+    @contextlib.contextmanager
+    def open(self, file: str) -> Iterator[IO[bytes]]:
+        try:
+            with self._open(file) as stream:
+                yield stream
+        except SpecdialError:
+            raise
+        except Exception as error:  # of the disk, the network, or a parser of a damaged file
+            reason = getattr(error, "strerror", None) or _first_line(error)
+            raise UnreadableError(
+                f"Cannot read {self.place(file)}: {reason}. Check access, or fetch the file again."
+            ) from error
+
+    def refuse_pointer(self, file: str, start: bytes) -> None:
+        if start.startswith(_LFS_POINTER):
+            raise UnreadableError(
+                f"{self.place(file)} is a Git LFS pointer, not the file itself. "
+                "Run `git lfs pull` in that folder."
+            )
+
+    def read(self, file: str) -> bytes:
+        with self.open(file) as stream:
+            content = stream.read()
+        self.refuse_pointer(file, content)
+        return content
+
+    def json(self, file: str = CONFIG) -> dict[str, Any]:
+        if file not in self.files:
+            inner = sorted(self.folder.glob(f"*/{file}")) if self.folder else []
+            way_out = f"Did you mean {inner[0].parent}?" if inner else "Correct the path."
+            raise UnreadableError(f"{self.name} is not a model folder: it has no {file}. {way_out}")
+        content = self.read(file)
+        try:
+            value = json.loads(content)  # given bytes, it takes a BOM and UTF-16
+        except (ValueError, RecursionError) as error:
+            raise UnreadableError(
+                f"{self.place(file)} is not valid JSON: {error}. Mend it, or fetch it again."
+            ) from error
+        if not isinstance(value, dict):
+            raise UnreadableError(f"{self.place(file)} is not a JSON object. Fetch it again.")
+        return value
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
