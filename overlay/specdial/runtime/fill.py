@@ -34,7 +34,7 @@ class Eagle3Fill:
             hidden = self.joint_norm(hidden)
         if self.tap_norms is not None:
             taps = zip(self.tap_norms, hidden.chunk(len(self.tap_norms), dim=-1), strict=True)
-            hidden = torch.cat([norm(tap) for norm, tap in taps], dim=-1)
+            hidden = torch.cat([norm(tap.contiguous()) for norm, tap in taps], dim=-1)
         return F.linear(hidden, self.model.fc.weight, self.model.fc.bias)
 
     def write(
@@ -47,7 +47,11 @@ class Eagle3Fill:
         layer, attention = self.layer, self.layer.self_attn
         embedded = layer.input_layernorm(self.model.embed_tokens(next_tokens))
         x = torch.cat([embedded, layer.hidden_norm(features)], dim=-1)
-        k, v = F.linear(x, attention.qkv_proj.weight[attention.q_size :]).chunk(2, dim=-1)
+        qkv, kv_rows = attention.qkv_proj, slice(attention.q_size, None)
+        bias = None if qkv.bias is None else qkv.bias[kv_rows].to(x.dtype)
+        k, v = F.linear(x, qkv.weight[kv_rows], bias).chunk(2, dim=-1)
+        if hasattr(attention, "k_norm"):
+            k = attention.k_norm(k.reshape(-1, attention.head_dim)).view(k.shape)
         # The rotary kernels want a query too, and rotate both in place.
         _, k = attention.rotary_emb(positions, k.clone(), k)
         shape = (-1, attention.num_kv_heads, attention.head_dim)
