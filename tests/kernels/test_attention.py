@@ -62,8 +62,9 @@ def test_causal(table, new, window):
     assert_matches_triton(attention.Shape(table, new, PREFIX + new), window=window)
 
 
-def test_a_batch_that_is_split_into_blocks(table, monkeypatch):
-    monkeypatch.setattr(attention, "BLOCK_CELLS", 200)
+@pytest.mark.parametrize("limit", ["BLOCK_CELLS", "SPARE_KEYS"])
+def test_a_batch_that_is_split_into_blocks(table, monkeypatch, limit):
+    monkeypatch.setattr(attention, limit, 1)
     new = torch.tensor([5, 12, 1])
     shape = attention.Shape(table, new, PREFIX + new)
     assert len(attention.blocks(shape, REQS, None)) == 3

@@ -8,6 +8,8 @@ from torch import Tensor
 
 # Query-key pairs in one padded block. It keeps one long prompt from padding all the others.
 BLOCK_CELLS = 1 << 20
+# Padding keys in one block. Gathering this many costs about as much as starting another block.
+SPARE_KEYS = 256
 
 
 @dataclass
@@ -23,7 +25,7 @@ class Shape:
 
 @dataclass
 class Block:
-    """A run of requests, padded to one size. A graph keeps one and copies each step into it."""
+    """Some requests, padded to one size. A graph keeps one and copies each step into it."""
 
     queries: Tensor  # [request, query] rows of q
     slots: Tensor  # [request * key]
@@ -40,7 +42,7 @@ def block(
     shape: Shape,
     reqs: Tensor,
     window: int | None,
-    part: slice = slice(None),
+    part: slice | list[int] = slice(None),
     size: tuple[int, int] | None = None,
 ) -> Block:
     """Plans the requests in `part`. A `size` of (queries, keys) fixes every tensor's shape."""
@@ -79,14 +81,22 @@ def _bias(sees: Tensor) -> Tensor:
 
 
 def blocks(shape: Shape, reqs: Tensor, window: int | None) -> list[Block]:
-    parts, start, queries, keys = [], 0, 0, 0
-    lens = zip(shape.query_lens.tolist(), shape.key_lens.tolist(), strict=True)
-    for row, (query_len, key_len) in enumerate(lens):
-        queries, keys = max(queries, query_len), max(keys, key_len)
-        if row > start and (row + 1 - start) * queries * keys > BLOCK_CELLS:
-            parts.append(slice(start, row))
-            start, queries, keys = row, query_len, key_len
-    return [block(shape, reqs, window, part) for part in (*parts, slice(start, None))]
+    """Requests of like length share a block."""
+    lens = list(zip(shape.query_lens.tolist(), shape.key_lens.tolist(), strict=True))
+    parts: list[list[int]] = [[]]
+    keys = real = 0
+    for row in sorted(range(len(lens)), key=lens.__getitem__):
+        query_len, key_len = lens[row]
+        keys, own = max(keys, key_len), query_len * key_len
+        cells = (len(parts[-1]) + 1) * query_len * keys
+        if real and (cells > BLOCK_CELLS or cells - real - own > SPARE_KEYS * query_len):
+            parts.append([])
+            keys, real = key_len, 0
+        parts[-1].append(row)
+        real += own
+    if len(parts) == 1:
+        return [block(shape, reqs, window)]
+    return [block(shape, reqs, window, part) for part in parts]
 
 
 def attend(
@@ -113,7 +123,10 @@ def attend(
             out = F.scaled_dot_product_attention(padded, k, v, bias, scale=scale, enable_gqa=True)
             out = out.transpose(1, 2)
         outputs.append(out.reshape(requests * count, -1).index_select(0, part.outputs))
-    out = outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+    out = outputs[0]
+    if len(plan) > 1:
+        rows = torch.cat([part.queries.flatten()[part.outputs] for part in plan])
+        return out.new_zeros(len(q), out.shape[1]).index_copy_(0, rows, torch.cat(outputs))
     return out if len(out) == len(q) else F.pad(out, (0, 0, 0, len(q) - len(out)))
 
 

@@ -22,6 +22,12 @@ def install(supply: Callable[[Any], None]) -> None:
     def _(module: Any) -> None:
         wrap(module.Scheduler, "init_model_worker", init_model_worker)
 
+    @on_import("sgl_kernel.speculative")
+    def _(module: Any) -> None:
+        from specdial.cpu import trees
+
+        module.reconstruct_indices_from_tree_mask = trees.links_from_mask
+
     @on_import("sglang.cli.utils")
     def _(module: Any) -> None:
         # To answer this, `sglang serve` imports a diffusion stack that the environment lacks.
@@ -34,7 +40,7 @@ def supply_attention(name: str, backend: Any, draft_steps: Any) -> None:
     from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool
     from sglang.srt.speculative.draft_utils import DraftBackendFactory
 
-    from specdial.cpu import trees
+    from specdial.cpu import linear, trees
 
     def for_draft_steps(factory: Any) -> Any:
         steps = factory.speculative_num_steps
@@ -49,6 +55,8 @@ def supply_attention(name: str, backend: Any, draft_steps: Any) -> None:
     replace(MHATokenToKVPool, _init_kv_copy_and_warmup=platform.do_nothing)
     replace(torch.Tensor, record_stream=platform.do_nothing)
     replace(torch.cuda, synchronize=platform.do_nothing)
+    wrap(torch.nn.functional, "linear", linear.linear)
+    wrap(torch, "matmul", linear.matmul)
 
     @on_import("sglang.srt.constrained.xgrammar_backend")
     def _(module: Any) -> None:
