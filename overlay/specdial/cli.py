@@ -11,6 +11,7 @@ from specdial.errors import SpecdialError
 COMMANDS = {
     "apply-patches": ("specdial.patching.command", "patch SGLang, check it, or revert it"),
     "doctor": ("specdial.doctor", "say what a server with these flags would get"),
+    "draft": ("specdial.drafts.command", "check or convert an EAGLE draft, or see its vocabulary"),
     "gpu-check": ("specdial.gpucheck.command", "check the switch on this machine's GPU"),
     "simulate": ("specdial.simulation.command", "score the policies against cost models of GPUs"),
     "drift": ("specdial.patching.drift", "report which patches and hooks fit an SGLang version"),

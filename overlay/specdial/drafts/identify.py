@@ -24,15 +24,18 @@ def config_of(name_or_folder: str, revision: str | None = None) -> dict[str, Any
 def method_of(name_or_folder: str, revision: str | None = None) -> str | None:
     """EAGLE3 or EAGLE. None if it is neither, or cannot be read. No weights are downloaded."""
     try:
-        source = Source(name_or_folder, revision)
-        config = source.json()
-        if declared := declared_method(config):
-            return declared if declared in TITLES else None
-        if other_drafter(config, {}) or is_whole_model(source):
-            return None
-        tensors = {canonical(name): tensor for name, tensor in list_tensors(source).items()}
+        return method_in(Source(name_or_folder, revision))
     except UnreadableError:
         return None
+
+
+def method_in(source: Source) -> str | None:
+    config = source.json()
+    if other_drafter(config, {}) or is_whole_model(source):
+        return None
+    if declared := declared_method(config):
+        return declared
+    tensors = {canonical(name): tensor for name, tensor in list_tensors(source).items()}
     return None if other_drafter(config, tensors) else method_by_tensors(tensors)
 
 
@@ -59,10 +62,18 @@ def method_by_tensors(tensors: Mapping[str, Tensor]) -> str | None:
         return EAGLE3
     if fc := tensors.get("fc.weight"):
         doubles = len(fc.shape) == 2 and fc.shape[1] == 2 * fc.shape[0]
-        # An MTP layer with an fc also norms both of its inputs.
-        is_mtp = any("pre_fc_norm" in name for name in tensors)
+        # Some MTP layers have such an fc too.
+        is_mtp = "mtp" in fc.name or any("pre_fc_norm" in name for name in tensors)
         return EAGLE if doubles and not is_mtp else None
     return None
+
+
+def method_by_name(config: Mapping[str, Any]) -> str | None:
+    """For a draft that has lost the tensors that would tell."""
+    name = architecture_of(config) or ""
+    return declared_method(config) or (
+        EAGLE3 if "Eagle3" in name else EAGLE if name.endswith("Eagle") else None
+    )
 
 
 def other_drafter(config: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> str | None:
@@ -74,7 +85,8 @@ def other_drafter(config: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> s
         return "DSpark"
     if "mask_hidden" in tensors or "peagle" in names:
         return "P-EAGLE"
-    return None
+    declared = declared_method(config)
+    return None if declared in TITLES else declared
 
 
 def architecture_of(config: Mapping[str, Any]) -> str | None:

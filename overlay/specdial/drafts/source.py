@@ -20,11 +20,12 @@ class UnreadableError(SpecdialError):
 
 class Source:
     def __init__(self, name: str, revision: str | None = None) -> None:
-        self.name, self.revision = name, revision
+        self.name, self.asked_revision, self.revision = name, revision, revision
         self.folder: Path | None = None
         path = Path(name).expanduser()
         try:
-            if name and path.is_dir():
+            self.is_folder = bool(name) and path.is_dir()  # and not a cached copy from the Hub
+            if self.is_folder:
                 self.files = self._use_folder(path)
             elif path.is_file():
                 raise UnreadableError(f"{name} is a file. Name the folder that holds it.")

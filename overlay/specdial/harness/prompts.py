@@ -28,7 +28,7 @@ def read_text(path: Path) -> str:
 def read_prompts(path: Path) -> list[str]:
     text = read_text(path)
     if path.suffix.lower() in (".json", ".jsonl", ".ndjson"):
-        prompts = [_prompt(row, place) for row, place in _rows(text, path)]
+        prompts = [_prompt(row, place) for row, place in json_rows(text, path)]
     else:
         prompts = text.split("\n")
     if prompts := [prompt.strip() for prompt in prompts if prompt.strip()]:
@@ -36,7 +36,7 @@ def read_prompts(path: Path) -> list[str]:
     raise SpecdialError(f"{path} holds no prompts. Write one a line, as text or as JSON.")
 
 
-def _rows(text: str, path: Path) -> list[tuple[Any, str]]:
+def json_rows(text: str, path: Path) -> list[tuple[Any, str]]:
     """Any sequence of JSON values, on one line each or not. An array stands for its items."""
     rows: list[tuple[Any, str]] = []
     decoder, position, line = json.JSONDecoder(), 0, 1

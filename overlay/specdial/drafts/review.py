@@ -1,0 +1,103 @@
+"""A draft under review. A rule that reports a fault also repairs it in `config` and `tensors`,
+so `check` and `convert` cannot disagree.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from specdial.drafts.identify import EAGLE3
+from specdial.drafts.source import Source
+from specdial.drafts.target import Target
+from specdial.drafts.tensors import Array, Tensor
+from specdial.releases.draft_loaders import LATENT3, Loader
+
+CRASH, SILENT, SUSPECT = "crash", "silent", "suspect"  # the last rests on a heuristic
+STAMP, STAMP_FORMAT = "specdial", 1  # the key of a converted config that holds what was decided
+
+NO_START = "The server stops while it starts."
+USELESS = "The server starts, but its accept length is near 1."
+WORSE = "The server starts, but accepts fewer tokens than the draft could give."
+CONVERT = "Convert the draft."
+ASK_PUBLISHER = "Export the draft again, or ask its publisher."
+
+
+class Finding(NamedTuple):
+    code: str
+    severity: str
+    problem: str
+    effect: str
+    fix: str = CONVERT
+
+    @property
+    def repairable(self) -> bool:
+        return self.fix.startswith(CONVERT)
+
+
+class Serving(NamedTuple):
+    """The server's flags that bear on a draft. None is unknown, or SGLang's default."""
+
+    algorithm: str | None = None
+    context: int | None = None
+    any_context: bool = False  # SGLang has been told to overlook a short draft
+    dtype: str | None = None
+    window: int | None = None
+    quantization: str | None = None
+
+
+@dataclass
+class Review:
+    source: Source
+    target: Target
+    loader: Loader
+    serving: Serving
+    method: str | None
+    dialect: str
+    config: dict[str, Any]
+    tensors: dict[str, Tensor]  # by canonical name
+    stamp: dict[str, Any]
+    architecture: str = ""  # the class that can serve it
+    made: dict[str, Array] = field(default_factory=dict)  # tensors that repairs add
+    ids: Array | None = None  # the target's id of each draft token, if that can be told
+    findings: list[Finding] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)  # worth knowing, but no fault
+
+    def found(
+        self, code: str, severity: str, problem: str, effect: str, fix: str = CONVERT
+    ) -> bool:
+        """False for a suspicion that the user has dismissed, which is then not to be repaired."""
+        if severity == SUSPECT:
+            if code in self.stamp.get("dismissed", ()):
+                return False
+            fix += f" If the draft is right as it is, convert it with --dismiss {code}."
+        self.findings.append(Finding(code, severity, problem, effect, fix))
+        return True
+
+    @property
+    def is_eagle3(self) -> bool:
+        return self.method == EAGLE3
+
+    @property
+    def is_latent(self) -> bool:
+        return self.architecture == LATENT3
+
+    @property
+    def nested(self) -> dict[str, Any]:
+        return self.config.get("eagle_config") or {}
+
+    @property
+    def width(self) -> int:
+        return int(self.config["hidden_size"])
+
+    @property
+    def sglang(self) -> str:
+        return f"SGLang {self.loader.release}"
+
+    def rows(self, name: str) -> int | None:
+        tensor = self.tensors.get(name)
+        return tensor.shape[0] if tensor and tensor.shape else None
+
+    def has(self, module: str) -> bool:
+        """Quantised or not."""
+        return any(
+            name.startswith(f"{module}.") and not name.endswith(".bias") for name in self.tensors
+        )

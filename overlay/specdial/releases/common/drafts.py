@@ -1,0 +1,58 @@
+"""Runs the draft check on a server's arguments."""
+
+import json
+import logging
+from dataclasses import replace
+from typing import Any
+
+from sglang.srt.environ import envs
+
+from specdial.drafts.review import Serving
+from specdial.drafts.startup import SKIP, Verdict, judge
+from specdial.drafts.target import Target
+from specdial.errors import SpecdialError
+from specdial.releases.draft_loaders import LOADERS, LONGER_CONTEXT
+
+logger = logging.getLogger("specdial")
+
+# These read the files that the check reads.
+LOAD_FORMATS = ("auto", "safetensors", "fastsafetensors")
+
+
+def verdict(release: str, args: Any, target: Any) -> Verdict | None:
+    """`target` is its ModelConfig. None if the server has no EAGLE draft to check."""
+    algorithm, draft = str(args.speculative_algorithm).upper(), args.speculative_draft_model_path
+    if (
+        args.speculative_skip_draft_check
+        or algorithm not in ("EAGLE", "EAGLE3")
+        or (args.speculative_draft_load_format or args.load_format) not in LOAD_FORMATS
+        or (algorithm == "EAGLE" and draft in (None, args.model_path))  # MTP
+    ):
+        return None
+    if draft is None:
+        return Verdict("EAGLE3 has no draft. Add --speculative-draft-model-path.", [], stops=True)
+
+    def read_target() -> Target:
+        config = {**target.hf_config.to_dict(), "text_config": target.hf_text_config.to_dict()}
+        found = Target.of(args.model_path, args.revision, config)
+        return found if args.context_length else replace(found, context=target.context_len)
+
+    serving = Serving(
+        algorithm,
+        target.context_len,
+        any_context=getattr(envs, LONGER_CONTEXT).get(),
+        dtype=args.dtype,
+        window=getattr(args, "speculative_draft_window_size", None),
+        quantization=args.speculative_draft_model_quantization,
+    )
+    overrides = json.loads(args.json_model_override_args)  # SGLang gives them to the draft too
+    revision = args.speculative_draft_model_revision
+    return judge(draft, revision, read_target, LOADERS[release], serving, overrides)
+
+
+def require_sound(release: str, args: Any, target: Any) -> None:
+    found = verdict(release, args, target)
+    if found and found.stops:
+        raise SpecdialError(f"{found.text}\nTo start all the same, pass {SKIP}.")
+    if found and found.warns:
+        logger.warning("specdial: %s", found.text)

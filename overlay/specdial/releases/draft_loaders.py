@@ -1,0 +1,125 @@
+"""What each release makes of a draft checkpoint. Plain facts, so SGLang is not imported."""
+
+from dataclasses import dataclass, replace
+
+from specdial.errors import SpecdialError
+from specdial.patching import diff, patcher
+from specdial.patching.series import for_release
+from specdial.patching.tree import Tree
+
+LLAMA3, LATENT3 = "LlamaForCausalLMEagle3", "Eagle3DeepseekV2ForCausalLM"
+LLAMA1, QWEN1 = "LlamaForCausalLMEagle", "Qwen2ForCausalLMEagle"
+OTHER_CLASSES = ("MistralForCausalLMEagle", "MistralLarge3ForCausalLMEagle")
+
+PATCH = "fix-draft-flags.patch"
+QK_NORM, OWN_EMBEDDING = "draft_qk_norm", "draft_own_embedding"  # keys that only the patch reads
+EAGLE31_FLAGS = frozenset({"fc_norm", "norm_output"})
+PATCHED_FLAGS = EAGLE31_FLAGS | {
+    "norm_before_residual",
+    "norm_before_fc",
+    "attention_bias",
+    QK_NORM,
+    OWN_EMBEDDING,
+}
+
+LONGER_CONTEXT = "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN"
+CONTEXT_KEYS = (
+    "max_sequence_length",
+    "seq_length",
+    "max_seq_len",
+    "model_max_length",
+    "max_position_embeddings",
+)
+# With the keys that each one needs.
+ROTARY_TYPES = {
+    "default": (),
+    "linear": ("factor",),
+    "dynamic": ("factor",),
+    "yarn": ("factor", "original_max_position_embeddings"),
+    "deepseek_yarn": ("factor", "original_max_position_embeddings"),
+    "llama3": ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"),
+    "longrope": ("short_factor", "long_factor", "original_max_position_embeddings"),
+}
+_RENAMES = {
+    "midlayer": "layers.0",
+    "aux_norm_low": "fc_norm.0",
+    "aux_norm_mid": "fc_norm.1",
+    "aux_norm_high": "fc_norm.2",
+}
+_DEEPSEEK = ("DeepseekV2", "DeepseekV3", "KimiK25", "GlmMoeDsa", "Glm4MoeLite", "MistralLarge3")
+
+
+@dataclass(frozen=True)
+class Loader:
+    release: str
+    # From 0.5.12 on: both layer names, several layers, any number of taps, MLA drafts,
+    # rope_parameters, and --speculative-draft-window-size.
+    general: bool = True
+    stock_flags: frozenset[str] = EAGLE31_FLAGS | {"norm_before_fc"}
+    latent_flags: frozenset[str] = EAGLE31_FLAGS  # of the MLA class, which is not patched
+    guesses_taps: bool = True  # for DeepSeek and gpt-oss targets
+    # Targets that can be tapped after their last layer, by the start of their class's name.
+    last_tap: tuple[str, ...] = ("Gemma", "GptOss", "MiniMaxM3")
+    patched: bool = True
+
+    def honours(self, architecture: str, flag: str) -> bool:
+        if architecture == LATENT3:
+            return flag in self.latent_flags
+        return flag in (PATCHED_FLAGS if self.patched else self.stock_flags)
+
+    def loads(self, architecture: str, stored: str, canonical: str) -> bool:
+        """Whether a tensor of this name reaches its parameter."""
+        if canonical == "d2t":
+            return True
+        if architecture == LATENT3:
+            return stored.replace("midlayer", "layers.0") == canonical
+        if architecture != LLAMA3:
+            return stored == canonical
+        if not canonical.startswith("lm_head."):
+            stored = stored.removeprefix("model.")
+        if not self.general:
+            return stored == canonical.replace("layers.0.", "midlayer.")
+        for old, new in _RENAMES.items():
+            stored = stored.replace(old, new)
+        return stored == canonical
+
+    def tapped(self, target_class: str, layers: int, ids: list[int]) -> list[int]:
+        """The boundaries that a target captures for these nested ids."""
+        as_given = self.guesses_taps and (
+            (target_class.startswith(_DEEPSEEK) and ids[0] != 1)
+            or (target_class.startswith("GptOss") and max(ids) == layers)
+        )
+        return sorted(ids if as_given else (index + 1 for index in ids))
+
+
+def default_taps(layers: int) -> list[int]:
+    return sorted([2, layers // 2, layers - 3])
+
+
+_NONE: frozenset[str] = frozenset()
+LOADERS = {
+    loader.release: loader
+    for loader in (
+        Loader("0.5.9", False, _NONE, _NONE, guesses_taps=False, last_tap=()),
+        Loader("0.5.12.post1", True, EAGLE31_FLAGS, _NONE, guesses_taps=False, last_tap=("Gemma",)),
+        Loader("0.5.23"),
+        Loader("1.0.1", last_tap=(*Loader.last_tap, "MiniCPM5", *_DEEPSEEK)),
+    )
+}
+
+
+def installed() -> Loader:
+    """Of the SGLang that this Python would import, patched or not."""
+    try:
+        tree = Tree.of_python()
+    except SpecdialError:
+        raise SpecdialError(
+            f"This Python has no SGLang. Run specdial beside it, or name one of "
+            f"{', '.join(LOADERS)} with --release."
+        ) from None
+    record = tree.record()
+    known = record and record.release in LOADERS
+    series = for_release(record.release) if record and known else patcher.nearest(tree.read).series
+    hunks = diff.parse(series.patches[PATCH])
+    patched = all(hunk.is_applied(tree.read(hunk.path) or b"") for hunk in hunks)
+    return replace(LOADERS[series.release], patched=patched)
