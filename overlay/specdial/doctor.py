@@ -8,6 +8,7 @@ import contextlib
 import io
 import json
 import logging
+import shlex
 import warnings
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,16 @@ COSTS = [
     "the draft's weights, KV cache and graphs stay in memory",
     "KV slots stay reserved for each request's draft tokens",
 ]
+# For each kind of upkeep: its name, and what it costs while off.
+UPKEEP = {
+    "fill": ("the fill", ["every step has the fill (two small projections)", *COSTS]),
+    "extend": (
+        "kept warm by its own extend, because {}",
+        ["every step has a one-token pass of the draft", *COSTS],
+    ),
+    "catch-up": ("not run", ["a resume first passes the missed tokens through the draft", *COSTS]),
+    "none": ("no lookup", ["a thread adds new text to the trie", COSTS[1]]),
+}
 WEIGHTS = ("*.safetensors", "*.bin", "*.pt", "*.gguf")
 
 
@@ -34,9 +45,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     keys = ("sglang", "version", "release", "patches", "worker", "worker_reason", "threshold")
     report: dict[str, Any] = dict.fromkeys(
-        (*keys, "schedule", "draft_upkeep", "draft_upkeep_reason")
+        (*keys, "schedule", "draft_upkeep", "draft_upkeep_reason", "speculative_config")
     )
     report.update(format=REPORT_FORMAT, max_running_requests=None, costs_while_off=[], refused=[])
+    report["draft_findings"] = []
     try:
         _check_tree(report)
         if args.server_flags:
@@ -87,12 +99,16 @@ def _preview(release: str, flags: list[str]) -> Any:
 
 def _check_flags(report: dict[str, Any], flags: list[str]) -> None:
     from specdial.releases.common.attach import require_known
-    from specdial.releases.common.launch import read_settings
-    from specdial.runtime.upkeep import unlisted_by_config
+    from specdial.releases.common.launch import read_settings, translation
 
     preview = _preview(report["release"], flags)
     args = preview.args
     report["max_running_requests"] = args.max_running_requests
+    if args.speculative_config is not None:
+        became = translation(preview.server_args)
+        report["speculative_config"] = {
+            key: getattr(became, key) for key in ("method", "detected_from", "flags", "warnings")
+        }
     for config in filter(None, (preview.target, preview.draft)):
         folder = Path(config.model_path)
         needs_weights = folder.is_dir() and args.load_format == "auto"
@@ -100,24 +116,48 @@ def _check_flags(report: dict[str, Any], flags: list[str]) -> None:
             raise SpecdialError(f"{folder} holds no weights. Download them, or correct the path.")
     if preview.worker is None:
         return
+    _check_draft(report, preview)
     report.update(worker=preview.worker, worker_reason=preview.why)
     if all(getattr(args, field) is None for field in FIELDS):
         return
 
     settings = read_settings(args)
     require_known(preview.worker, releases.load(report["release"], "attach").WORKERS)
-    if preview.draft is None:
-        raise SpecdialError("There is no draft. Add --speculative-draft-model-path.")
-    kv_dtype = preview.draft.dtype if args.kv_cache_dtype == "auto" else args.kv_cache_dtype
-    no_fill = unlisted_by_config(preview.draft, preview.target, preview.backends, kv_dtype)
-    upkeep = "a one-token pass of the draft" if no_fill else "the fill (two small projections)"
+    upkeep, no_fill = _upkeep(preview)
     report.update(
         threshold=settings.values()[THRESHOLD],
         schedule=settings.values()[SCHEDULE],
-        draft_upkeep="extend" if no_fill else "fill",
+        draft_upkeep=upkeep,
         draft_upkeep_reason=no_fill,
-        costs_while_off=[f"every step has {upkeep}", *COSTS, *preview.costs],
+        costs_while_off=[*UPKEEP[upkeep][1], *preview.costs],
     )
+
+
+def _upkeep(preview: Any) -> tuple[str, str | None]:
+    """What becomes of the draft while off, and why if it must be kept warm."""
+    from specdial.runtime.upkeep import unlisted_by_config, why_no_catch_up
+
+    args, draft, target = preview.args, preview.draft, preview.target
+    if args.speculative_algorithm == "NGRAM":
+        return "none", None
+    if draft is None:
+        raise SpecdialError("There is no draft. Add --speculative-draft-model-path.")
+    if args.speculative_algorithm == "STANDALONE":
+        kind, reason = "catch-up", why_no_catch_up(args, draft, target)
+    else:
+        kv_dtype = draft.dtype if args.kv_cache_dtype == "auto" else args.kv_cache_dtype
+        kind, reason = "fill", unlisted_by_config(draft, target, preview.backends, kv_dtype)
+    return "extend" if reason else kind, reason
+
+
+def _check_draft(report: dict[str, Any], preview: Any) -> None:
+    """What the start-up check lets pass, or is not asked about for want of our flags."""
+    from specdial.releases.common.drafts import verdict
+
+    if found := verdict(report["release"], preview.args, preview.target):
+        report["draft_findings"] = found.findings
+        if any(finding["severity"] == "crash" for finding in found.findings):
+            raise SpecdialError(found.text)
 
 
 def _text(report: dict[str, Any], with_flags: bool) -> str:
@@ -126,16 +166,21 @@ def _text(report: dict[str, Any], with_flags: bool) -> str:
         series = f" (series {report['release']})" if report["release"] else ""
         rows += [("SGLang", "{version} in {sglang}".format(**report))]
         rows += [("Patches", report["patches"] + series)]
+    if became := report["speculative_config"]:
+        why = f", from {became['detected_from']}" if became["detected_from"] else ""
+        rows += [("Method", became["method"] + why), ("As flags", shlex.join(became["flags"]))]
+        rows += [("Warning", warning) for warning in became["warnings"]]
     if report["worker"]:
         rows += [("Worker", "{worker}, because {worker_reason}".format(**report))]
     if report["draft_upkeep"]:
-        reason = report["draft_upkeep_reason"]
-        upkeep = f"kept warm by its own extend, because {reason}" if reason else "the fill"
+        upkeep = UPKEEP[report["draft_upkeep"]][0].format(report["draft_upkeep_reason"])
         rule = "schedule" if report["schedule"] else "threshold"
         rows += [(rule.title(), report[rule]), ("Draft while off", upkeep)]
         rows += [("Still costs" * (n == 0), c) for n, c in enumerate(report["costs_while_off"])]
     elif with_flags and report["ok"]:
         rows += [("Switch", f"not in use; add {flag(THRESHOLD)}")]
+    for finding in report["draft_findings"] if report["ok"] else ():
+        rows += [("Draft", "{severity} {code}: {problem} {effect} {fix}".format(**finding))]
     rows += [("Refused", reason) for reason in report["refused"]]
     verdict = "The server would start." if with_flags else "Add server flags to check them too."
     lines = [f"{label:17}{text}" for label, text in rows]

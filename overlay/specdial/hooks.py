@@ -13,12 +13,21 @@ def use_cpu(release: str) -> None:
     releases.load(release, "cpu").install()
 
 
+def translate(release: str, server_args: Any) -> None:
+    """Before the server's arguments are resolved, if --speculative-config is set."""
+    releases.load(release, "launch").translate(server_args)
+
+
 def configure(release: str, server_args: Any) -> None:
     """While the server's arguments are resolved, if any of ours is set."""
     import sglang
 
+    from specdial.releases.common.drafts import require_sound
+
     require_applied(Tree(Path(sglang.__file__).parent), release)
-    releases.load(release, "launch").configure(server_args)
+    launch = releases.load(release, "launch")
+    launch.configure(server_args)
+    require_sound(release, *launch.with_target(server_args))
 
 
 def prepare(release: str, scheduler: Any) -> Any:

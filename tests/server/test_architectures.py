@@ -13,9 +13,9 @@ WAVE = wave(prompts(5), long=40)
     ("name", "upkeep"),
     [
         ("experts", "fill"),
-        ("standalone", "extend"),
-        ("sliding_window", "extend"),
-        ("latent_attention_with_mtp", "extend"),
+        ("sliding_window", "catch-up"),
+        ("grouped_attention_with_mtp", "fill"),
+        pytest.param("eagle_for_qwen", "fill", marks=pytest.mark.full),
     ],
 )
 @pytest.mark.parametrize("worker", ["overlap", pytest.param("chain", marks=pytest.mark.full)])
@@ -26,5 +26,6 @@ def test_switching(tmp_path, name, upkeep, worker):
         expected = run(plain, WAVE).tokens
     assert len(set(expected[0])) > 3
     with models.start(worker, "--speculative-algorithm", algorithm) as server:
-        assert server.status()["draft_upkeep"] == upkeep
+        status = server.status()
+        assert status["draft_upkeep"] == upkeep, status["draft_upkeep_reason"]
         assert_switched_cleanly(server, WAVE, expected)

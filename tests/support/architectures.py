@@ -60,7 +60,50 @@ def latent_attention_with_mtp(folder):
         **{"n_group": 1, "topk_group": 1, "first_k_dense_replace": 1, "moe_layer_freq": 1},
         **{"topk_method": "noaux_tc", "scoring_func": "sigmoid", "num_nextn_predict_layers": 1},
     )
-    # The last layer becomes the draft.
+    return _with_mtp(target)
+
+
+def grouped_attention_with_mtp(folder):
+    """As GLM-4.5: normalised keys, biases, and a rotary on half of each head."""
+    target = write(
+        folder / "target",
+        "glm4_moe",
+        num_hidden_layers=3,
+        **GROUPED,
+        **{"use_qk_norm": True, "attention_bias": True, "partial_rotary_factor": 0.5},
+        **{"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64},
+        **{"n_group": 1, "topk_group": 1, "first_k_dense_replace": 1},
+        num_nextn_predict_layers=1,
+    )
+    return _with_mtp(target)
+
+
+def eagle(folder, qwen=False):
+    """EAGLE-1. It passes the last token on to the target's head, so it is often right."""
+    kind = {}
+    layer = {n: w for n, w in tiny.target_weights(tiny.VOCABULARY, 1).items() if "layers.0" in n}
+    weights = {n.removeprefix("model."): w for n, w in layer.items() if "input_layernorm" not in n}
+    torch.manual_seed(0)
+    of_the_state = 0.01 * torch.randn(tiny.WIDTH, tiny.WIDTH)
+    weights["fc.weight"] = torch.cat([torch.eye(tiny.WIDTH), of_the_state], dim=1)
+    weights["fc.bias"] = 0.01 * torch.randn(tiny.WIDTH)
+    if qwen:
+        kind = {"model_type": "qwen2"}
+        for name in "qkv":
+            rows = len(weights[f"layers.0.self_attn.{name}_proj.weight"])
+            weights[f"layers.0.self_attn.{name}_proj.bias"] = 0.1 * torch.randn(rows)
+    name = "Qwen2ForCausalLMEagle" if qwen else "LlamaForCausalLMEagle"
+    config = {"architectures": [name], "num_hidden_layers": 1, **kind}
+    draft = tiny.save(folder / "draft", config, weights)
+    return tiny.write_target(folder / "target"), draft, "EAGLE"
+
+
+def eagle_for_qwen(folder):
+    return eagle(folder, qwen=True)
+
+
+def _with_mtp(target):
+    """The last layer becomes the draft."""
     weights, last = load_file(target / "model.safetensors"), "model.layers.2"
     for name in ("enorm", "hnorm", "shared_head.norm"):
         weights[f"{last}.{name}.weight"] = torch.ones(tiny.WIDTH)

@@ -1,5 +1,6 @@
 """Lives in a scheduler process: delays arrivals to exact steps, and reads the draft's state."""
 
+import copy
 import gc
 import inspect
 import random
@@ -97,19 +98,22 @@ class Probe:
             if decoding and self.snapshots is not None:
                 self._snapshot(batch)
             counters = self.attached.switch.counters if self.attached else None
-            count, before = len(batch.reqs), counters and counters.draft_forwards
+            count, before = len(batch.reqs), counters and copy.copy(counters)
             result = stock(batch, *args, **kwargs)
             if decoding:
                 step = {"requests": count, "graph": bool(result.can_run_cuda_graph)}
                 if counters:
                     step["depth"] = self.attached.switch.decision.depth
                     step["on"] = step["depth"] > 0
-                    step["draft_forwards"] = counters.draft_forwards - before
+                    for name in ("draft_forwards", "caught_up_tokens"):
+                        step[name] = getattr(counters, name) - getattr(before, name)
                 self.steps.append(step)
             return result
 
     def _draft_cache(self):
-        return self.attached.draft.runner.token_to_kv_pool.get_kv_buffer(0)
+        """Of the last layer, which in a draft model depends on everything before it."""
+        pool = self.attached.draft.runner.token_to_kv_pool
+        return pool.get_kv_buffer(pool.layer_num - 1)
 
     def _snapshot(self, batch):
         table = self.scheduler.req_to_token_pool.req_to_token

@@ -94,10 +94,10 @@ def run(server, requests, threshold=None, watch_draft=False, flush=True, **optio
     return Run(replies, steps, [(snapshots or {}).get(rid) for rid in ids], counters)
 
 
-def draft_kv_gap(first, second):
+def draft_kv_gap(first, second, requests=None):
     """The largest difference in the draft's K and V, over the positions that both runs saw."""
     gaps = []
-    for a, b in zip(first.draft_kv, second.draft_kv, strict=True):
+    for a, b in zip(first.draft_kv[:requests], second.draft_kv[:requests], strict=True):
         length = min(len(a), len(b))
         gaps.append(np.abs(a[:length] - b[:length]).max())
     return np.max(gaps)
@@ -105,12 +105,15 @@ def draft_kv_gap(first, second):
 
 def assert_switched_cleanly(server, requests, expected_tokens, always=ALWAYS):
     """On, off and on again, with plain decoding's tokens and always-on's draft state."""
-    switched = run(server, requests, THRESHOLD, watch_draft=True)
+    upkeep = server.status()["draft_upkeep"]
+    switched = run(server, requests, THRESHOLD, watch_draft=upkeep != "none")
     assert switched.tokens == expected_tokens, "tokens differ"
     assert switched.modes == [True, False, True], "the threshold was not crossed both ways"
     assert all(step["on"] == (step["requests"] <= THRESHOLD) for step in switched.steps)
-    always = run(server, requests, always, watch_draft=True)
+    always = run(server, requests, always, watch_draft=upkeep != "none")
     assert always.modes == [True]
     assert always.tokens == expected_tokens, "tokens differ"
-    assert draft_kv_gap(switched, always) < 1e-4, "the draft's KV differs"
+    if upkeep != "none":  # a draft model catches up only for the two requests that resume
+        gap = draft_kv_gap(switched, always, 2 if upkeep == "catch-up" else None)
+        assert gap < 1e-4, "the draft's KV differs"
     return switched

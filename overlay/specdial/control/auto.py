@@ -6,20 +6,23 @@ One rank's `Planner` turns measurements into a `Plan` of whole numbers every few
 
 import bisect
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from specdial.control.arrears import CATCH_UP, Arrears, CatchUpCost
 from specdial.control.costs import CostModel, Timing
 from specdial.control.policy import Decision
 from specdial.control.settings import Schedule
 from specdial.control.yields import Tally, YieldModel
 
 PLAN_EVERY = 8  # decode steps
-EXPLORING = 0.015  # of decode time; the rest of 2% covers errors in a trial's estimated cost
+EXPLORING = 0.016  # of decode time; the rest of 2% covers errors in a trial's estimated cost
 SAVING_STEPS = 3000  # unspent credit lasts about this long
 PATIENCE = 120  # steps without a trial, after which one may use the credit that is held back
+# A trial may be paid for later: by one step for each LOAN of gain that it promises, up to LOANS.
+LOAN, LOANS = 0.015, 8
 # A plan has one depth for each range of batch sizes. These are the ranges' upper ends.
 SIZES = sorted({round(2 ** (quarter / 4)) for quarter in range(41)} | {48})
 
@@ -31,13 +34,14 @@ class Plan(NamedTuple):
     gains: list[int]  # estimated over plain, in percent
     trial_depth: int = -1  # to try once, on the next step
     trial_requests: int = 0  # if the batch is still about this size
+    catch_up: int = 0  # a draft model's cost for a token, in millionths of a plain step
 
     def encode(self) -> list[int]:
-        return [*self.depths, *self.gains, self.trial_depth, self.trial_requests]
+        return [*self.depths, *self.gains, self.trial_depth, self.trial_requests, self.catch_up]
 
     @classmethod
     def decode(cls, numbers: list[int]) -> "Plan":
-        return cls(numbers[: len(SIZES)], numbers[len(SIZES) : -2], *numbers[-2:])
+        return cls(numbers[: len(SIZES)], numbers[len(SIZES) : -3], *numbers[-3:])
 
 
 def _range(requests: int) -> int:
@@ -62,6 +66,7 @@ class Planner:
         self.credit = 0.0  # seconds that may go into trials
         self.savings = 0.0  # the most that credit can be
         self.untried = 0  # steps since the last trial
+        self.catch_up, self.behind = CatchUpCost(), 0  # tokens that a draft model has missed
         lower_ends = [1, *(size + 1 for size in SIZES[:-1])]
         middles = [(low * high) ** 0.5 for low, high in zip(lower_ends, SIZES, strict=True)]
         self._interpolation = CostModel.interpolation(middles)
@@ -70,6 +75,11 @@ class Planner:
 
     def learn(self, timings: Sequence[Timing], tally: Tally, steps: int) -> None:
         self.untried += steps
+        if passes := [timing for timing in timings if timing.depth == CATCH_UP]:
+            timings = [timing for timing in timings if timing.depth != CATCH_UP]
+            self.catch_up.learn(passes)
+            spent = sum(timing.seconds for timing in passes)
+            self.credit = max(self.credit - spent, min(self.credit, 0))
         self.costs.learn(timings)
         self.yields.learn(tally, steps)
         if timings:
@@ -97,6 +107,9 @@ class Planner:
         best = allowed.argmax(0)
         gains = np.exp(allowed.max(0) - allowed[0]) * 100 + 0.5
         plan = Plan([self.depths[row] for row in best.tolist()], gains.astype(int).tolist())
+        if self.behind:
+            step = math.exp(self._log_seconds[0, _range(self.requests)])
+            plan = plan._replace(catch_up=round(1e6 * self.catch_up.of_a_token(step) / step))
         if explore and self.requests <= self.ceiling:
             depth = self._trial(int(best[_range(self.requests)]))
             return plan._replace(trial_depth=depth, trial_requests=self.requests)
@@ -106,7 +119,7 @@ class Planner:
         """The depth that is most worth trying, once there is credit for it; otherwise -1."""
         column = _range(self.requests)
         seconds, rates = np.exp(self._log_seconds[:, column]).tolist(), self._log_rates[:, column]
-        if self.credit < min(seconds):
+        if not self.savings or self.credit < (1 - LOANS) * max(seconds):
             return -1
         hopeful = np.log(self.yields.tokens(self.depths, optimism=1)) - self._log_tokens
         worth = [0.0] * len(self.depths)
@@ -124,6 +137,10 @@ class Planner:
         # Fine-tuning leaves some credit, for when load moves to where little is known.
         value = worth[row] * seconds[best]
         reserve = 0 if value > 0.002 or self.untried >= PATIENCE else self.savings / 2
+        # So a new server learns fast, and a trial that goes well is followed up at once.
+        reserve -= min(value / LOAN, LOANS) * seconds[row]
+        if row:  # a draft model must catch up first
+            reserve += self.behind * self.catch_up.of_a_token(seconds[0])
         if value < 1e-5 or self.credit < seconds[row] + reserve:
             return -1
         self.credit, self.untried = self.credit - seconds[row], 0
@@ -133,17 +150,19 @@ class Planner:
 class AutoPolicy:
     def __init__(self, plan: Plan, ceiling: float = math.inf) -> None:
         self.ceiling, self.trials = ceiling, 0
+        self._trying = self._put_off = -1
         self.follow(plan)
 
     def follow(self, plan: Plan) -> None:
         self.plan, self._trial_depth = plan, plan.trial_depth
 
     def decode(self, requests: int) -> Decision:
-        plan, trial, self._trial_depth = self.plan, self._trial_depth, -1
+        plan, trial = self.plan, self._trial_depth if self._put_off < 0 else self._put_off
+        self._trial_depth = self._trying = self._put_off = -1
         if requests > self.ceiling:
             return Decision(0, f"batch of {requests} is above the largest speculative graph")
         if trial >= 0 and plan.trial_requests / 2 <= requests <= plan.trial_requests * 1.25:
-            self.trials += 1
+            self.trials, self._trying = self.trials + 1, trial
             return Decision(trial, f"auto is trying depth {trial} at a batch of {requests}")
         index = _range(requests)
         depth, gain = plan.depths[index], plan.gains[index] / 100
@@ -152,6 +171,16 @@ class AutoPolicy:
                 depth, f"auto expects {gain}x plain from depth {depth} at a batch of {requests}"
             )
         return Decision(0, f"auto expects no depth to beat plain at a batch of {requests}")
+
+    def affords(self, owed: Arrears, requests: int) -> bool:
+        """Whether the speculation just chosen saves these requests more than catching up costs."""
+        saved = owed.ahead / max(requests, 1) * (1 - 100 / self.plan.gains[_range(requests)])
+        return self._trying > 0 or owed.behind * self.plan.catch_up <= 1e6 * saved
+
+    def put_off_trial(self) -> None:
+        """If the step just chosen was a trial, the next one is instead."""
+        self._put_off = self._trying
+        self.trials -= self._trying >= 0
 
     def prefill(self, running: int, admitted: int) -> bool:
         requests = running + admitted
@@ -178,7 +207,9 @@ class Learner:
         self.timings: list[Timing] = []
         self.tally, self.steps = Tally(planner.depths[-1]), 0
 
-    def before_step(self, policy: AutoPolicy | None) -> None:
+    def before_step(
+        self, policy: AutoPolicy | None, arrears: Callable[[], Arrears] | None = None
+    ) -> None:
         """Without a policy it only learns from any timings, for the estimate of gain."""
         self.steps += 1
         if self.steps % PLAN_EVERY or not (policy or self.timings):
@@ -187,6 +218,7 @@ class Learner:
         self.timings, self.tally = [], Tally(len(tally.reached))
         if policy:
             self.pool(tally)
+            self.planner.behind = arrears().behind if arrears else 0
         self.planner.learn(timings, tally, PLAN_EVERY)
         if policy:
             policy.follow(self.share(self.planner.plan()))

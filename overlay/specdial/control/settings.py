@@ -138,7 +138,8 @@ class Settings:
         for _, depth in self.schedule:
             if depth > configured:
                 raise _bad_schedule(
-                    f"depth {depth} is above --speculative-num-steps ({configured})"
+                    f"depth {depth} is above --speculative-num-steps ({configured}; for NGRAM, "
+                    "--speculative-num-draft-tokens less one)"
                 )
 
     def depths(self, configured: int) -> set[int]:

@@ -85,6 +85,16 @@ def align_evict_mask_to_page_size(
 
 
 @Kernel
+def split_verified_slots(
+    kept: Tensor, freed: Tensor, accepted: Tensor, spare: Tensor, slots: Tensor, nodes: int, *_: int
+) -> None:
+    """The first slots of each row hold its accepted tokens, and the last `spare` are freed."""
+    slots, order = slots.view(-1, nodes), torch.arange(nodes)
+    kept.copy_(slots[order <= accepted[:, None]])
+    freed.copy_(slots[order >= nodes - spare[:, None]])
+
+
+@Kernel
 def alloc_extend_kernel(
     starts: Tensor, ends: Tensor, last_slots: Tensor, free_pages: Tensor, out: Tensor, *sizes: int
 ) -> None:

@@ -48,6 +48,31 @@ def build_tree(
         first_child[row], next_sibling[row] = torch.tensor(children), torch.tensor(siblings)
 
 
+def links_from_mask(
+    mask: Tensor,
+    lens: Tensor,
+    positions: Tensor,
+    index: Tensor,
+    first_child: Tensor,
+    next_sibling: Tensor,
+    rows: int,
+    nodes: int,
+) -> None:
+    """For n-gram trees. `mask` is [row, node, ancestor], flattened; the next four are filled in."""
+    order = torch.arange(nodes)
+    ancestors = mask.view(rows, nodes, nodes).tril(-1)
+    parents = (ancestors * (order + 1)).amax(-1) - 1
+
+    def first(found: Tensor) -> Tensor:
+        return torch.where(found.any(-1), found.byte().argmax(-1), -1)
+
+    positions.copy_((ancestors.sum(-1) + lens[:, None]).flatten())
+    index.copy_(torch.arange(rows * nodes).view(rows, nodes))
+    first_child.copy_(first(ancestors.mT))
+    siblings = (parents[:, :, None] == parents[:, None]) & (parents[:, :, None] >= 0)
+    next_sibling.copy_(first(siblings.triu(1)))
+
+
 # Given a row, a node and its children's tokens, returns the token that follows the node.
 Choose = Callable[[int, int, list[int]], int]
 

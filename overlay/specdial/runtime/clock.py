@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from specdial.control.arrears import CATCH_UP
 from specdial.control.costs import Timing
 
 
@@ -51,6 +52,13 @@ class StepClock:
         """What the step has done so far is a cost of switching, not of its depth."""
         if self.running:
             self.started = self._now()
+
+    def caught_up(self, tokens: int) -> None:
+        """What the step has done so far is a draft model's pass over this many tokens."""
+        start = self.started
+        self.restart()
+        if self.running and tokens:
+            self.ended.append(((CATCH_UP, tokens, 0), start, self.started))
 
     def interrupt(self) -> None:
         """The running step gets no timing, since the server may have been idle after it."""

@@ -2,6 +2,7 @@
 
 The fill parks a request: its draft state holds the target's features in place of a proposal. The
 state keeps the usual shape, so SGLang filters, merges and relays it as its own until the resume.
+A draft model is parked in the same way, with a backlog in place of the fill.
 """
 
 from abc import ABC, abstractmethod
@@ -12,8 +13,10 @@ import torch
 from torch import Tensor
 
 from specdial.runtime import upkeep
-from specdial.runtime.fill import Eagle3Fill, prefill_rows
+from specdial.runtime.backlog import Backlog
+from specdial.runtime.fill import Store, prefill_rows
 from specdial.runtime.switch import Counters
+from specdial.runtime.upkeep import Fill, Trial
 
 
 class Filler(ABC):
@@ -22,7 +25,9 @@ class Filler(ABC):
     def __init__(self, runner: Any, topk: int, counters: Counters) -> None:
         self.runner, self.topk, self.counters = runner, topk, counters
         self.table = runner.req_to_token_pool.req_to_token
-        self.fill: Eagle3Fill | None = None
+        self.fill: Fill | None = None
+        self.backlog: Backlog | None = None
+        self.standalone = runner.spec_algorithm.is_standalone()
         self.why_no_fill: str | None = None
         # True after any fill, even of no rows, so that all ranks resume on the same step.
         self.any_parked = False
@@ -32,25 +37,54 @@ class Filler(ABC):
         """The parallel groups and backends under which SGLang runs the draft."""
 
     @abstractmethod
-    def extend_trial(self, trial: upkeep.Trial) -> None:
+    def extend_trial(self, trial: Trial) -> None:
         """A real pass of the draft."""
 
-    def check(self, candidate: Eagle3Fill) -> str | None:
+    @property
+    def upkeep(self) -> str:
+        if self.why_no_fill:
+            return "extend"
+        return "catch-up" if self.standalone else "fill"
+
+    def unlisted(self, args: Any, target: Any, backends: list[str]) -> str | None:
+        if not self.standalone:
+            return upkeep.unlisted(self.runner, target, backends)
+        pool = type(self.runner.token_to_kv_pool).__name__
+        reason = upkeep.why_no_catch_up(args, self.runner.model_config, target.model_config)
+        return reason or (None if pool in upkeep.POOLS else f"it cannot catch up in a {pool}")
+
+    def start_upkeep(self, store: Store, prefill_chunk: int | None) -> None:
+        if self.why_no_fill:
+            return
+        if self.standalone:
+            self.backlog = Backlog(self.runner, self._catch_up, prefill_chunk or 0)
+        else:
+            kind = upkeep.DRAFTS[self.runner.model_config.hf_config.architectures[0]]
+            self.try_fill(kind(self.runner.model.model, store))
+
+    def _catch_up(self, trial: Trial) -> None:
+        with self.context():
+            self.extend_trial(trial)
+
+    def check(self, candidate: Fill) -> str | None:
         with self.context():
             fault = upkeep.check(candidate, self.runner, self.extend_trial)
         return upkeep.agreed(fault, self.group)
 
-    def try_fill(self, candidate: Eagle3Fill) -> None:
+    def try_fill(self, candidate: Fill) -> None:
         self.why_no_fill = self.check(candidate)
         self.fill = None if self.why_no_fill else candidate
 
-    def no_features(self) -> Tensor:
-        """For an idle DP rank."""
+    def no_features(self, rows: int = 0) -> Tensor:
+        """For an idle DP rank, or a draft model."""
         config = self.runner.model_config
-        return torch.empty((0, config.hidden_size), dtype=config.dtype, device=self.table.device)
+        return self.table.new_zeros((rows, config.hidden_size), dtype=config.dtype)
 
     def write(self, hidden: Tensor, tokens: Tensor, positions: Tensor, slots: Tensor) -> Tensor:
         """Fills these rows, and returns their features."""
+        if self.backlog:
+            self.backlog.skip(slots)
+            return self.no_features(len(slots))
         assert self.fill is not None
         if not len(slots):
             return self.no_features()
@@ -63,21 +97,30 @@ class Filler(ABC):
         """Returns the features of each request's last row, which is paired with its `tails`."""
         if not batch.reqs:
             return self.no_features()
+        if self.backlog:
+            self.backlog.skip(batch.out_cache_loc)
+            self.backlog.note(batch.reqs, prefill=True)
+            return self.no_features(len(batch.reqs))
         tokens, positions, last = prefill_rows(batch.input_ids, tails, batch.seq_lens, lens)
         return self.write(hidden, tokens, positions, batch.out_cache_loc)[last]
 
-    def fills_prefill(self, reqs: list[Any], speculate: bool) -> bool:
-        if speculate or self.fill is None:
-            _mark(reqs, False)  # an earlier chunk may have been filled
+    def fills_prefill(self, batch: Any, speculate: bool) -> bool:
+        if speculate and self.backlog:
+            self.backlog.written(batch.out_cache_loc)
+            speculate = not self.backlog.has_stale_prefix(batch)
+        if speculate or self.why_no_fill:
+            _mark(batch.reqs, False)  # an earlier chunk may have been filled
             return False
         return True
 
-    def park(self, reqs: list[Any], state: Any, features: Tensor) -> Any:
+    def park(self, reqs: list[Any], state: Any, features: Tensor | None) -> Any:
+        if self.backlog:
+            self.backlog.note(reqs, prefill=False)
         self.any_parked = True
         _mark(reqs, True)
         state.hidden_states, shape = features, (len(reqs), self.topk)
-        state.topk_p = features.new_zeros(shape, dtype=torch.float32)
-        state.topk_index = features.new_zeros(shape, dtype=torch.int64)
+        state.topk_p = self.table.new_zeros(shape, dtype=torch.float32)
+        state.topk_index = self.table.new_zeros(shape, dtype=torch.int64)
         return state
 
     def take_parked(self, batch: Any) -> tuple[Tensor, Tensor]:
@@ -90,7 +133,10 @@ class Filler(ABC):
         _mark(batch.reqs, False)
         self.any_parked = False
         parked = torch.tensor(rows, dtype=torch.bool).to(self.table.device, non_blocking=True)
-        return parked, self.table[batch.req_pool_indices, batch.seq_lens - 1].long() * parked
+        slots = self.table[batch.req_pool_indices, batch.seq_lens - 1].long() * parked
+        if self.backlog:
+            self.backlog.written(slots)
+        return parked, slots
 
 
 def _mark(reqs: list[Any], parked: bool) -> None:
@@ -102,4 +148,5 @@ def merge(state: Any, fresh: Any, parked: Tensor) -> None:
     """Not in place: the state's tensors may be a graph's outputs."""
     for name in ("topk_p", "topk_index", "hidden_states"):
         new, old = getattr(fresh, name), getattr(state, name)
-        setattr(state, name, torch.where(parked[:, None], new, old))
+        if old is not None:  # later releases keep no states for a draft model
+            setattr(state, name, torch.where(parked[:, None], new, old))

@@ -3,10 +3,11 @@
 import logging
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
+from specdial.control.arrears import Arrears
 from specdial.control.auto import AutoPolicy, Learner, Planner
 from specdial.control.policy import Decision, Policy, SchedulePolicy, ThresholdPolicy
 from specdial.control.settings import (
@@ -18,6 +19,7 @@ from specdial.control.settings import (
     flag,
     format_schedule,
 )
+from specdial.runtime.acceptance import AcceptanceWatch
 
 logger = logging.getLogger("specdial")
 LOG_EVERY = 5.0  # seconds
@@ -54,6 +56,7 @@ class Counters:
     plain_graph_steps: int = 0
     verified_requests: int = 0  # the sum of the batch sizes of speculative steps
     accepted_tokens: int = 0
+    caught_up_tokens: int = 0
 
 
 class Switch:
@@ -65,22 +68,22 @@ class Switch:
         self._learnt = {depth: width for depth, width in widths.items() if depth in chosen}
         self.learner = Learner(Planner(self._learnt, self.ceiling))
         self.facts: dict[str, Any] = {}  # the fixed fields of the status
-        self.counters = Counters()
+        self.counters, self.acceptance = Counters(), AcceptanceWatch()
         self.logs = self.watched = False  # set for a rank that logs, or has metrics
         self._unlogged, self._next_log = 0, 0.0
+        # Kept over live changes: ranks have measured differently, but they share its last plan.
+        self._last_auto = AutoPolicy(self.learner.planner.plan(explore=False), self.ceiling)
         self._use(settings)
         starts_on = self.policy.prefill(0, 1)
         self.decision = Decision(self.full_depth * starts_on, "no decode step yet")
-        self.requests = 0
+        self.requests, self.catching_up = 0, False
 
     def _use(self, settings: Settings) -> None:
         self.settings = settings
         self.auto: AutoPolicy | None = None
         self.policy: Policy
         if settings.auto:
-            # Ranks have measured differently, so all start from no data until a plan is shared.
-            first = Planner(self._learnt, self.ceiling).plan(explore=False)
-            self.policy = self.auto = AutoPolicy(first, self.ceiling)
+            self.policy = self.auto = self._last_auto
         elif settings.threshold is None:
             self.policy = SchedulePolicy(settings.schedule)
         else:
@@ -90,13 +93,16 @@ class Switch:
     def measuring(self) -> bool:
         return self.auto is not None or self.watched
 
-    def decode(self, load: Load) -> int:
-        """The depth of this decode step."""
-        self.learner.before_step(self.auto)
+    def decode(self, load: Load, arrears: Callable[[], Arrears] | None = None) -> int:
+        """The depth of this decode step. `arrears` are a draft model's, if it has any."""
+        self.learner.before_step(self.auto, arrears)
         decision = self.policy.decode(load.running)
         if decision.depth and load.unverifiable:
             name = UNVERIFIABLE[load.unverifiable - 1]
             decision = Decision(0, f"a request uses {name}, which verify cannot honour exactly")
+        self.catching_up = False
+        if decision.depth and arrears:
+            decision = self._when_behind(arrears(), load.running) or decision
         counters, on = self.counters, decision.depth > 0
         counters.switches += on != (self.decision.depth > 0)
         counters.speculative_steps += on
@@ -106,6 +112,17 @@ class Switch:
         if self._unlogged and self.logs and time.monotonic() >= self._next_log:
             self._log()
         return decision.depth
+
+    def _when_behind(self, owed: Arrears, requests: int) -> Decision | None:
+        """Requests go on decoding plainly while the draft catches up, a chunk at each step."""
+        if self.auto and not self.auto.affords(owed, requests):
+            return Decision(0, f"auto expects no gain after catching up {owed.behind} tokens")
+        if owed.behind <= owed.chunk:
+            return None
+        self.catching_up = True
+        if self.auto:
+            self.auto.put_off_trial()
+        return Decision(0, f"the draft is catching up, at most {owed.behind} tokens behind")
 
     def _log(self) -> None:
         depth, reason = self.decision
@@ -123,6 +140,8 @@ class Switch:
     def verified(self, depth: int, accepted_by_request: list[int]) -> None:
         self.counters.verified_requests += len(accepted_by_request)
         self.counters.accepted_tokens += sum(accepted_by_request)
+        if self.logs:
+            self.acceptance.add(len(accepted_by_request), sum(accepted_by_request))
         if self.measuring:
             self.learner.tally.add(depth, accepted_by_request)
 

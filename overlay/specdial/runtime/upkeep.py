@@ -1,25 +1,37 @@
-"""Decides at start-up whether a draft gets the fill, or is kept warm with its own extend."""
+"""Decides at start-up whether a draft gets the fill, catches up later, or is kept warm."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from specdial.runtime.fill import Eagle3Fill, mismatch
+from specdial.runtime.layer_fills import EagleFill, LayerFill, NextNFill
 
-DRAFTS = ("LlamaForCausalLMEagle3",)
+Fill = Eagle3Fill | LayerFill
+DRAFTS: dict[str, type[Fill]] = {
+    "LlamaForCausalLMEagle3": Eagle3Fill,
+    "LlamaForCausalLMEagle": EagleFill,
+    "Qwen2ForCausalLMEagle": EagleFill,
+    "DeepseekV3ForCausalLMNextN": NextNFill,
+    "Glm4MoeForCausalLMNextN": NextNFill,
+}
 # These store K and V as the layer hands them over, through the pool's own method.
-BACKENDS = ("flashinfer", "triton", "fa3", "trtllm_mha", "torch_native", "intel_amx")
-POOLS = ("MHATokenToKVPool",)
+BACKENDS = (
+    *("flashinfer", "triton", "fa3", "trtllm_mha", "torch_native", "intel_amx"),
+    *("flashmla", "cutlass_mla", "trtllm_mla"),
+)
+POOLS = ("MHATokenToKVPool", "MLATokenToKVPool")
 TRIAL_TOKENS = 8
 
 
 class Trial(NamedTuple):
-    """A prompt of made-up states and tokens, in the first row of the request table."""
+    """A pass of the draft outside SGLang's own steps."""
 
-    hidden: torch.Tensor
+    hidden: torch.Tensor | None  # a draft model takes no states
     tokens: torch.Tensor
     slots: torch.Tensor
+    spans: Sequence[tuple[int, int, int]] = ((0, 0, TRIAL_TOKENS),)  # table row, start and end
 
 
 def unlisted_by_config(draft: Any, target: Any, backends: list[str], kv_dtype: Any) -> str | None:
@@ -27,10 +39,13 @@ def unlisted_by_config(draft: Any, target: Any, backends: list[str], kv_dtype: A
     config = draft.hf_config
     if config.architectures[0] not in DRAFTS:
         return f"there is no fill for {config.architectures[0]}"
-    if config.num_hidden_layers != 1:
+    kind = DRAFTS[config.architectures[0]]
+    if kind is not NextNFill and config.num_hidden_layers != 1:  # MTP shares the target's config
         return "the draft has more than one layer"
-    if draft.quantization is not None:
+    if kind is Eagle3Fill and draft.quantization is not None:
         return "the draft is quantised"
+    if getattr(config, "index_topk", None):
+        return "the draft's sparse attention keeps keys of its own"
     if target.is_multimodal or "mrope_section" in (getattr(config, "rope_scaling", None) or {}):
         return "the model is multimodal"
     if kv_dtype != draft.dtype:
@@ -49,20 +64,34 @@ def unlisted(draft: Any, target: Any, backends: list[str]) -> str | None:
     return reason
 
 
+def why_no_catch_up(args: Any, draft: Any, target: Any) -> str | None:
+    """Why a draft model must be kept warm. `args` are the server's; the others, ModelConfigs."""
+    if getattr(args, "enable_dp_attention", False) or getattr(args, "attn_dp_size", 1) > 1:
+        return "DP ranks would be behind by different amounts"
+    if args.enable_hierarchical_cache or args.disaggregation_mode != "null":
+        return "its KV cache is copied elsewhere"
+    if target.is_multimodal:
+        return "the model is multimodal"
+    if draft.is_hybrid_swa:
+        return "its sliding window has a KV pool of its own"
+    return None
+
+
 @torch.no_grad()
-def check(fill: Eagle3Fill, draft: Any, extend: Callable[[Trial], None]) -> str | None:
+def check(fill: Fill, draft: Any, extend: Callable[[Trial], None]) -> str | None:
     """Compares the fill with a real draft extend, on an idle server."""
     device, config = draft.device, draft.model_config
     table, pool = draft.req_to_token_pool.req_to_token, draft.token_to_kv_pool
     seeded = torch.Generator().manual_seed(0)
-    hidden = torch.randn(TRIAL_TOKENS, fill.model.fc.in_features, generator=seeded)
+    width = config.hidden_size if isinstance(fill, LayerFill) else fill.model.fc.in_features
+    hidden = torch.randn(TRIAL_TOKENS, width, generator=seeded).to(device, config.dtype)
     tokens = torch.randint(config.vocab_size, (TRIAL_TOKENS,), generator=seeded)
     positions = torch.arange(TRIAL_TOKENS, device=device)
     # The first page is the pool's padding.
-    trial = Trial(hidden.to(device, config.dtype), tokens.to(device), positions + pool.page_size)
+    trial = Trial(hidden, tokens.to(device), positions + pool.page_size)
 
     def take_written() -> list[torch.Tensor]:
-        caches = pool.get_kv_buffer(fill.layer.self_attn.attn.layer_id)
+        caches = pool.get_kv_buffer(0)
         written = [cache[trial.slots] for cache in caches]
         for cache in caches:
             cache[trial.slots] = 0
@@ -72,7 +101,10 @@ def check(fill: Eagle3Fill, draft: Any, extend: Callable[[Trial], None]) -> str 
     extend(trial)
     expected = take_written()
     table[0, :TRIAL_TOKENS] = 0
-    fill.write(fill.features(trial.hidden), trial.tokens, positions, trial.slots)
+    try:
+        fill.write(fill.features(hidden), trial.tokens, positions, trial.slots)
+    except (AttributeError, TypeError, ValueError, RuntimeError, AssertionError) as error:
+        return f"the fill fails on this draft with {error!r}"
     return next(filter(None, map(mismatch, expected, take_written())), None)
 
 

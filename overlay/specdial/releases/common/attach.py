@@ -1,5 +1,6 @@
 """Attaches the switch to one scheduler. An adapter supplies the steps themselves."""
 
+import functools
 import logging
 from abc import ABC, abstractmethod
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 from specdial.control.policy import verified_tokens
 from specdial.control.settings import FIELDS, THRESHOLD, SettingsError, flag
 from specdial.errors import SpecdialError
-from specdial.releases.common.launch import read_settings
+from specdial.releases.common.launch import full_shape, read_settings
 from specdial.runtime import load
 from specdial.runtime.clock import StepClock
 from specdial.runtime.hidden import FinalStates
@@ -18,6 +19,13 @@ from specdial.runtime.switch import HIDDEN_STATES, Counters, Load, Switch
 from specdial.wrapping import swapped, wrap
 
 logger = logging.getLogger("specdial")
+
+WHILE_OFF = {
+    "fill": "the draft's KV is filled",
+    "extend": "the draft's KV is kept warm by its own extend, because {}",
+    "catch-up": "the draft does not run, and catches up later",
+    "none": "nothing is looked up",
+}
 
 
 def is_prefill(batch: Any) -> bool:
@@ -47,7 +55,7 @@ def require_known(name: str, known: Any) -> str:
 class BaseAttachment(ABC):
     """Made before the scheduler's workers exist. `attach` is called once they do."""
 
-    draft: Any  # a parking.Filler
+    draft: Any  # a parking.Filler, or a lookup.Lookup
     steps: Any  # has `begin(batch, depth)`, `without_graphs()` and `unverifiable`
     why: str  # SGLang picked this worker
     accepted_field: str  # of a result: the draft tokens accepted for each request
@@ -55,8 +63,8 @@ class BaseAttachment(ABC):
     def __init__(self, release: str, scheduler: Any, spec: Any, graphs: bool) -> None:
         """`spec` has the resolved arguments of speculation as attributes."""
         self.scheduler, settings = scheduler, read_settings(spec)
-        full = spec.speculative_num_steps
-        shape = (full, spec.speculative_num_draft_tokens, spec.speculative_eagle_topk)
+        shape = full_shape(spec)
+        full = shape[0]
         # Without graphs a depth costs nothing to have, so a live change may ask for any.
         depths = settings.depths(full) if graphs else range(full + 1)
         self.widths = {depth: verified_tokens(depth, *shape) for depth in sorted(depths)}
@@ -102,18 +110,17 @@ class BaseAttachment(ABC):
         worker, why_no_fill = type(scheduler.draft_worker).__name__, self.draft.why_no_fill
         switch.facts.update(
             worker=worker,
-            draft_upkeep="extend" if why_no_fill else "fill",
+            draft_upkeep=self.draft.upkeep,
             draft_upkeep_reason=why_no_fill,
         )
         switch.logs = group.rank_in_group == 0
         if switch.logs:
             logger.info(
-                "specdial: attached to %s, which SGLang picked because %s; %s; while off, the "
-                "draft's KV is %s.",
+                "specdial: attached to %s, which SGLang picked because %s; %s; while off, %s.",
                 worker,
                 self.why,
                 switch.settings.describe(),
-                f"kept warm by its own extend, because {why_no_fill}" if why_no_fill else "filled",
+                WHILE_OFF[self.draft.upkeep].format(why_no_fill),
             )
 
     def share_load(self, synchroniser: Any, info_class: Any) -> None:
@@ -145,7 +152,9 @@ class BaseAttachment(ABC):
                 drafts = self.switch.prefill(now) or self.always_drafts_prefill
                 self.depth = self.switch.full_depth * drafts
             else:
-                self.depth = self.switch.decode(now)
+                backlog = self.draft.backlog if self.draft.any_parked else None
+                arrears = backlog and functools.partial(backlog.arrears, batch.reqs)
+                self.depth = self.switch.decode(now, arrears)
             self.steps.begin(batch, self.depth)
         return stock(batch, *args, **kwargs)
 
@@ -156,11 +165,18 @@ class BaseAttachment(ABC):
             self.clock.begin((self.depth, self.load.running, context), self.switch.learner.timings)
         else:
             self.clock.interrupt()
+        backlog = None if is_prefill(batch) else self.draft.backlog
+        if backlog and self.draft.any_parked and (self.depth or self.switch.catching_up):
+            tokens = backlog.catch_up(batch, wholly=self.depth > 0)
+            self.switch.counters.caught_up_tokens += tokens
+            self.clock.caught_up(tokens)
         if self.load.unverifiable == HIDDEN_STATES:
             with self.final_states.watching(), self.steps.without_graphs():
                 result = self.final_states.substitute(stock(batch, **kwargs))
         else:
             result = stock(batch, **kwargs)
+        if backlog and self.depth:
+            backlog.written(batch.out_cache_loc)
         result.specdial_depth = self.depth  # under overlap it is processed after the next decision
         return result
 

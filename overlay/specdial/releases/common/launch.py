@@ -1,5 +1,7 @@
 """Checks of the server's arguments. `args` is anything that has their values as attributes."""
 
+import copy
+import inspect
 import logging
 from dataclasses import dataclass
 from typing import Any
@@ -8,10 +10,12 @@ from sglang.srt.environ import envs
 
 from specdial.control.settings import FIELDS, SCHEDULE, THRESHOLD, Settings, SettingsError, flag
 from specdial.errors import SpecdialError
+from specdial.vllm_config.source import ConfigError
+from specdial.vllm_config.translate import CONFIG, Translation, translate
 
 logger = logging.getLogger("specdial")
 
-ALGORITHMS = ("EAGLE", "EAGLE3", "NEXTN", "STANDALONE")
+ALGORITHMS = ("EAGLE", "EAGLE3", "NEXTN", "STANDALONE", "NGRAM")
 UNSUPPORTED = (
     "speculative_adaptive",
     "enable_multi_layer_eagle",
@@ -30,11 +34,51 @@ UNSUPPORTED_VARIABLES = (
 )
 
 
+def uses_switch(args: Any) -> bool:
+    return any(getattr(args, field) is not None for field in FIELDS)
+
+
+def translation(server_args: Any) -> Translation:
+    parameters = inspect.signature(type(server_args)).parameters
+    return translate(server_args, {name: each.default for name, each in parameters.items()})
+
+
+def translated_fields(server_args: Any) -> dict[str, object]:
+    result = translation(server_args)
+    for warning in result.warnings:
+        logger.warning("specdial: %s: %s.", flag(CONFIG), warning)
+    logger.warning("specdial: %s became %s", flag(CONFIG), result.describe())
+    return {**result.fields, CONFIG: result.stored()}
+
+
+def require_mtp_layers(args: Any, target: Any) -> None:
+    """Without a class for them, SGLang would load the whole target again as its own draft."""
+    if getattr(args, CONFIG) is None or args.speculative_draft_model_path != args.model_path:
+        return
+    # A copy, since some releases share one config between all who read a path, and this edits it.
+    name, draft = target.hf_config.architectures[0], copy.deepcopy(target)
+    draft.is_draft_model = True
+    draft._config_draft_model()
+    mtp = args.speculative_algorithm.upper() in ("NEXTN", "EAGLE")
+    if mtp and draft.hf_config.architectures[0] == name:
+        raise ConfigError(
+            f"this SGLang knows no MTP layers in a {name}. Use another method, such as eagle3."
+        )
+
+
+def full_shape(args: Any) -> tuple[Any, Any, Any]:
+    """The configured depth, tokens verified and top-k. N-gram's depth is its draft tokens."""
+    tokens = args.speculative_num_draft_tokens
+    if str(args.speculative_algorithm).upper() == "NGRAM":
+        return tokens and tokens - 1, tokens, 1
+    return args.speculative_num_steps, tokens, args.speculative_eagle_topk
+
+
 def read_settings(args: Any) -> Settings:
     try:
         settings = Settings.parse({field: getattr(args, field) for field in FIELDS})
-        if args.speculative_num_steps is not None:  # SGLang may choose it later
-            settings.check_depth(args.speculative_num_steps)
+        if (depth := full_shape(args)[0]) is not None:  # SGLang may choose it later
+            settings.check_depth(depth)
         return settings
     except SettingsError as error:
         raise SpecdialError(str(error)) from None
@@ -87,6 +131,7 @@ class Preview:
     draft: Any  # ModelConfig, or None
     backends: list[str]
     costs: list[str]  # what this release loses under speculation, even while off
+    server_args: Any = None  # as given, where the release keeps that apart
 
 
 def draft_config(server_args: Any, args: Any) -> Any:

@@ -9,13 +9,15 @@ from sglang.srt.runtime_context import get_exec, get_parallel, get_schedule, get
 from sglang.srt.speculative import eagle_worker_v2
 
 from specdial.releases.common.attach import BaseAttachment, require_known
+from specdial.releases.common.lookup import Lookup
 from specdial.releases.one_worker.depths import Depths, GraphSizes
 from specdial.releases.one_worker.draft import Draft
 from specdial.releases.one_worker.launch import why_worker
+from specdial.releases.one_worker.ngram import NgramDepths, NgramSteps
 from specdial.releases.one_worker.steps import Steps
 from specdial.wrapping import replace, wrap
 
-WORKERS = ("EAGLEWorkerV2", "StandaloneWorkerV2")
+WORKERS = ("EAGLEWorkerV2", "StandaloneWorkerV2", "NGRAMWorker")
 
 
 class Attachment(BaseAttachment):
@@ -34,14 +36,21 @@ class Attachment(BaseAttachment):
         worker = self.scheduler.draft_worker
         require_known(type(worker).__name__, WORKERS)
         stock()
-        self.draft = Draft(worker, self.switch.counters)
-        self.depths = Depths(worker, self.draft, self.widths, self.sizes)
+        self.depths: Any
+        if self.scheduler.spec_algorithm.is_ngram():
+            self.draft = Lookup(worker, get_parallel().tp_group, self.switch.counters)
+            self.depths = NgramDepths(worker, self.draft, self.widths, self.sizes)
+        else:
+            self.draft = Draft(worker, self.switch.counters)
+            self.depths = Depths(worker, self.draft, self.widths, self.sizes)
 
     def attach_steps(self) -> None:
-        self.draft.choose_upkeep()
-        self.steps = Steps(
-            self.scheduler.draft_worker, self.depths, self.draft, self.switch.counters
-        )
+        parts = (self.scheduler.draft_worker, self.depths, self.draft, self.switch.counters)
+        if isinstance(self.draft, Lookup):
+            self.steps = NgramSteps(*parts)
+        else:
+            self.draft.choose_upkeep()
+            self.steps = Steps(*parts)
         self.why = why_worker(get_schedule())
         if get_parallel().attn_dp_size > 1:
             self.share_load(dp_attn.SchedulerDPAttnAdapter, dp_attn.MLPSyncBatchInfo)

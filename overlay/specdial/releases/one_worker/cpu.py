@@ -77,6 +77,10 @@ def _supply(scheduler: Any) -> None:
     # As on a GPU: full tree masks, and a verify that samples. Upstream's CPU verify is greedy.
     replace(eagle_utils, _is_cpu=False)
     vars(eagle_utils).update(sgl_kernel.SAMPLING)
+    if scheduler.spec_algorithm.is_ngram():
+        from sglang.srt.speculative import ngram_worker
+
+        replace(ngram_worker, _is_cpu=False)
     if platform.imitating_graphs():
         _imitate_graphs()
 

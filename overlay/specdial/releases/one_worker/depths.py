@@ -1,6 +1,7 @@
 """A SpecRuntimeState for each depth below the configured one. At depth 0 it verifies one node."""
 
 import contextlib
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -13,7 +14,6 @@ from sglang.srt.model_executor.model_runner_components.attention_backend_setup i
 from sglang.srt.runtime_context import get_context, get_disagg, get_exec, get_schedule, get_spec
 from sglang.srt.speculative import eagle_worker_v2
 
-from specdial.releases.one_worker.draft import Draft
 from specdial.runtime.graphs import reserve_for_graphs, speculative_sizes
 from specdial.runtime.variant import Variant
 from specdial.wrapping import swapped, wrap
@@ -25,7 +25,7 @@ class GraphSizes:
 
     def __init__(self, ceiling: float, widths: Mapping[int, int], enabled: bool) -> None:
         self.config = get_exec().graph.cuda_graph_config.decode
-        self.ceiling, self.widths = ceiling, widths
+        self.ceiling, self.widths, self.enabled = ceiling, widths, enabled
         self.off = self.capturing = list(self.config.bs or [])
         if enabled:
             self.capturing = speculative_sizes(self.off, ceiling)
@@ -48,14 +48,12 @@ class GraphSizes:
         return int(stock(configurator, *args)) - needed
 
 
-class Depths:
+class BaseDepths(ABC):
     """A depth holds only during its step, so the scheduler always allocates for the full one."""
 
-    def __init__(
-        self, worker: Any, draft: Draft, widths: Mapping[int, int], sizes: GraphSizes
-    ) -> None:
+    def __init__(self, worker: Any, draft: Any, widths: Mapping[int, int], sizes: GraphSizes) -> None:
         self.worker, self.draft, self.widths, self.sizes = worker, draft, widths, sizes
-        self.target = worker.target_worker.model_runner
+        self.target, self.topk = worker.target_worker.model_runner, worker.topk
         self._build()
         wrap(self.target, "init_decode_cuda_graph", self._rebuild)
 
@@ -69,47 +67,22 @@ class Depths:
         self.variants = {depth: Variant() for depth in self.widths}
         if get_disagg().disaggregation_mode == "prefill":  # it never decodes
             return
-        worker, drafter = self.worker, self.draft.worker
         for depth in sorted(self.widths, reverse=True)[1:]:
-            with swapped(self.draft.counters, draft_forwards=0):
-                state = self._state(depth)
-            # SGLang's switch logs, allocates and adds to a history. It is run once, to learn what
-            # it changes, and each step then swaps just that.
-            with (
-                self.variants[depth].recording(worker, drafter, drafter.draft_runner, self.target),
-                self._config(depth),
-                swapped(eagle_worker_v2, log_info_on_rank0=lambda *_: None),
-                swapped(type(get_context()), override=lambda *_, **__: None),
-            ):
-                worker.apply_runtime_state(state)
-                worker.topk = self._topk(depth)
-                self.draft.count_replays()
+            self._record(depth)
 
-    def _state(self, depth: int) -> Any:
-        drafter = self.draft.worker
-        capture_draft = drafter._capture_cuda_graphs
+    @abstractmethod
+    def _record(self, depth: int) -> None:
+        """Builds what this depth needs, and puts it in its variant."""
 
-        def capture_draft_if_it_runs() -> None:
-            drafter.cuda_graph_runner = drafter.cuda_graph_runner_for_draft_extend = None
-            if depth or self.draft.why_no_fill:
-                with get_spec().override(speculative_eagle_topk=drafter.topk):
-                    capture_draft()
+    def _capturing(self, depth: int) -> Any:
+        return swapped(self.sizes, capturing=self.sizes.capturing if depth else self.sizes.off)
 
-        def target_backend(init_new_workspace: bool) -> Any:
-            """As at start-up, which keeps the two-batch wrapper and shares the workspace."""
-            return build_attention_backends(model_runner=self.target).attn_backend
-
-        with (
-            self.draft.build_context(),
-            get_spec().override(speculative_eagle_topk=self._topk(depth)),
-            swapped(self.sizes, capturing=self.sizes.capturing if depth else self.sizes.off),
-            swapped(drafter, _capture_cuda_graphs=capture_draft_if_it_runs),
-            swapped(self.target, _get_attention_backend=target_backend),
-        ):
-            return self.worker.build_adaptive_runtime_state(depth, self.widths[depth])
+    def _target_backend(self, init_new_workspace: bool = False) -> Any:
+        """As at start-up, which keeps the two-batch wrapper and shares the workspace."""
+        return build_attention_backends(model_runner=self.target).attn_backend
 
     def _topk(self, depth: int) -> int:
-        return self.draft.topk if depth else 1  # one node is a chain
+        return int(self.topk) if depth else 1  # one node is a chain
 
     def _config(self, depth: int) -> Any:
         return get_spec().override(
@@ -122,3 +95,40 @@ class Depths:
     def at(self, depth: int) -> Iterator[None]:
         with self.variants[depth].applied(), self._config(depth):
             yield
+
+
+class Depths(BaseDepths):
+    def _record(self, depth: int) -> None:
+        worker, drafter = self.worker, self.draft.worker
+        with swapped(self.draft.counters, draft_forwards=0):
+            state = self._state(depth)
+        # SGLang's switch logs, allocates and adds to a history. It is run once, to learn what it
+        # changes, and each step then swaps just that.
+        with (
+            self.variants[depth].recording(worker, drafter, drafter.draft_runner, self.target),
+            self._config(depth),
+            swapped(eagle_worker_v2, log_info_on_rank0=lambda *_: None),
+            swapped(type(get_context()), override=lambda *_, **__: None),
+        ):
+            worker.apply_runtime_state(state)
+            worker.topk = self._topk(depth)
+            self.draft.count_replays()
+
+    def _state(self, depth: int) -> Any:
+        drafter = self.draft.worker
+        capture_draft = drafter._capture_cuda_graphs
+
+        def capture_draft_if_it_runs() -> None:
+            drafter.cuda_graph_runner = drafter.cuda_graph_runner_for_draft_extend = None
+            if depth or self.draft.why_no_fill:
+                with get_spec().override(speculative_eagle_topk=drafter.topk):
+                    capture_draft()
+
+        with (
+            self.draft.build_context(),
+            get_spec().override(speculative_eagle_topk=self._topk(depth)),
+            self._capturing(depth),
+            swapped(drafter, _capture_cuda_graphs=capture_draft_if_it_runs),
+            swapped(self.target, _get_attention_backend=self._target_backend),
+        ):
+            return self.worker.build_adaptive_runtime_state(depth, self.widths[depth])

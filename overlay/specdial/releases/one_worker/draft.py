@@ -3,6 +3,7 @@
 import contextlib
 import copy
 from collections.abc import Iterator
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -15,14 +16,14 @@ from sglang.srt.model_executor.forward_batch_info import (
     ForwardBatch,
     ForwardMode,
 )
-from sglang.srt.runtime_context import get_parallel
+from sglang.srt.runtime_context import get_disagg, get_memory, get_parallel, get_schedule
 from sglang.srt.speculative import eagle_worker_v2
 from sglang.srt.speculative.eagle_info import EagleDraftExtendInput, EagleDraftInput
 from sglang.srt.speculative.eagle_utils import _eagle_prefill_tail_tokens
 from torch import Tensor
 
 from specdial.releases.common.attach import count_passes
-from specdial.runtime import fill, parking, upkeep
+from specdial.runtime import parking, upkeep
 from specdial.runtime.switch import Counters
 
 # Later releases enter the draft's scope themselves while they build a state.
@@ -35,7 +36,12 @@ class Draft(parking.Filler):
         super().__init__(self.worker.draft_runner, self.worker.topk, counters)
         runner, target = self.runner, worker.target_worker.model_runner
         backends = [runner.prefill_attention_backend_str, runner.decode_attention_backend_str]
-        self.why_no_fill = upkeep.unlisted(runner, target, backends) or self._unlisted_here()
+        args = SimpleNamespace(
+            attn_dp_size=get_parallel().attn_dp_size,
+            enable_hierarchical_cache=get_memory().enable_hierarchical_cache,
+            disaggregation_mode=get_disagg().disaggregation_mode,
+        )
+        self.why_no_fill = self.unlisted(args, target, backends) or self._unlisted_here()
 
     def _unlisted_here(self) -> str | None:
         ids = getattr(self.runner, "runner_ids", None) or self.runner.kv_index_translator
@@ -47,8 +53,7 @@ class Draft(parking.Filler):
 
     def choose_upkeep(self) -> None:
         """Once the weights are loaded and the pool is backed."""
-        if not self.why_no_fill:
-            self.try_fill(fill.Eagle3Fill(self.runner.model.model, self._store))
+        self.start_upkeep(self._store, get_schedule().chunked_prefill_size)
         count_passes(self.counters, self.runner, "forward", 1)
         self.count_replays()
 
@@ -72,6 +77,9 @@ class Draft(parking.Filler):
             for name in ["draft_model_scope"] if _HAS_SCOPE else scopes:
                 stack.enter_context(getattr(eagle_worker_v2, name)())
             yield
+
+    def park(self, reqs: list[Any], state: Any, features: Tensor | None) -> Any:
+        return super().park(reqs, state, None if self.standalone else features)
 
     def after_decode(self, batch: Any, result: Any) -> None:
         """Stands in for the draft extend of an off step."""
@@ -114,7 +122,7 @@ class Draft(parking.Filler):
             parking.merge(state, result.next_draft_input, parked)
 
     def extend_trial(self, trial: upkeep.Trial) -> None:
-        count, lens = len(trial.slots), torch.tensor([len(trial.slots)])
+        rows, starts, lens = torch.tensor(trial.spans).T.contiguous()
         runner, device = self.runner, trial.slots.device
         batch = ScheduleBatch(reqs=[], device=runner.device, model_config=runner.model_config)
         vars(batch).update(
@@ -125,20 +133,20 @@ class Draft(parking.Filler):
             ),
             input_ids=trial.tokens,
             out_cache_loc=trial.slots,
-            req_pool_indices=torch.zeros_like(lens, device=device),
-            req_pool_indices_cpu=torch.zeros_like(lens),
+            req_pool_indices=rows.to(device),
+            req_pool_indices_cpu=rows,
             seq_lens=lens.to(device),
             seq_lens_cpu=lens,
-            seq_lens_sum=count,
-            prefix_lens=[0],
-            extend_lens=[count],
-            extend_num_tokens=count,
+            seq_lens_sum=int(lens.sum()),
+            prefix_lens=starts.tolist(),
+            extend_lens=(lens - starts).tolist(),
+            extend_num_tokens=len(trial.slots),
             is_extend_in_batch=True,
         )
         forward_batch = ForwardBatch.init_new(
             batch,
             runner,
-            capture_hidden_mode=CaptureHiddenMode.LAST,
+            capture_hidden_mode=CaptureHiddenMode["NULL" if self.standalone else "LAST"],
             return_hidden_states_before_norm=False,
         )
         runner.forward(forward_batch)

@@ -12,8 +12,18 @@ from specdial.releases.common import launch
 FIXED_DEPTH = {"Ernie5_5_MoeForCausalLM"}
 
 
+def translate(server_args: Any) -> None:
+    declare_resolution(server_args, "specdial", **launch.translated_fields(server_args))
+
+
 def configure(server_args: Any) -> None:
     args = resolving_view(server_args)
+    launch.require_mtp_layers(args, model_config_of(server_args))
+    if launch.uses_switch(args):
+        _configure_switch(server_args, args)
+
+
+def _configure_switch(server_args: Any, args: Any) -> None:
     settings = launch.read_settings(args)
     launch.refuse_unsupported(args)
     if args.elastic_ep_backend is not None:  # its gather drops the bits that carry the load
@@ -25,6 +35,11 @@ def configure(server_args: Any) -> None:
         ranks = max(args.dp_size, args.attn_dp_size)
         cap = launch.lifted_cap(settings, ranks, args.cuda_graph_config.decode.max_bs)
         declare_resolution(server_args, "specdial", max_running_requests=cap)
+
+
+def with_target(server_args: Any) -> tuple[Any, Any]:
+    """The arguments as far as they are resolved, and the target's ModelConfig."""
+    return resolving_view(server_args), model_config_of(server_args)
 
 
 def why_worker(args: Any) -> str:
@@ -48,4 +63,4 @@ def preview(flags: list[str]) -> launch.Preview:
     backends = [own or name or shared for name in phases]
     costs = ["an off step is a one-node verify, which uses the verify attention kernels"]
     target, draft = model_config_of(server_args), launch.draft_config(server_args, args)
-    return launch.Preview(args, worker, why_worker(args), target, draft, backends, costs)
+    return launch.Preview(args, worker, why_worker(args), target, draft, backends, costs, server_args)

@@ -1,24 +1,25 @@
 """An off step: SGLang's one-node verify, with the fill in place of the draft's extend."""
 
+from abc import ABC, abstractmethod
 from typing import Any
 
 from specdial.releases.common.attach import is_prefill
-from specdial.releases.one_worker.depths import Depths
+from specdial.releases.one_worker.depths import BaseDepths, Depths
 from specdial.releases.one_worker.draft import Draft
 from specdial.runtime.switch import Counters
 from specdial.wrapping import swapped, wrap
 
 
-class Steps:
+class BaseSteps(ABC):
     unverifiable = ("penalties", "min_new_tokens")
 
-    def __init__(self, worker: Any, depths: Depths, draft: Draft, counters: Counters) -> None:
+    def __init__(self, worker: Any, depths: BaseDepths, draft: Any, counters: Counters) -> None:
         self.depths, self.draft, self.counters = depths, draft, counters
         self.depth, self.eager = 0, False
-        self.extend = worker.draft_worker._draft_extend_for_decode
         wrap(worker, "forward_batch_generation", self._forward)
-        wrap(worker.draft_worker, "_draft_extend_for_decode", self._draft_decode)
-        wrap(worker.draft_worker, "_draft_extend_for_prefill", self._draft_prefill)
+
+    @abstractmethod
+    def resume(self, batch: Any) -> None: ...
 
     def begin(self, batch: Any, depth: int) -> None:
         self.depth = depth
@@ -31,8 +32,7 @@ class Steps:
             return stock(batch, **kwargs)
         if self.depth:
             if self.draft.any_parked:
-                with self.depths.at(0):
-                    self.draft.resume(batch, self.extend)
+                self.resume(batch)
             with self.depths.at(self.depth):
                 return stock(batch, **kwargs)
         # The scheduler waits for the new lengths. They are known before the forward pass, so it
@@ -47,13 +47,25 @@ class Steps:
         self.counters.plain_graph_steps += bool(result.can_run_cuda_graph)
         return result
 
+
+class Steps(BaseSteps):
+    def __init__(self, worker: Any, depths: Depths, draft: Draft, counters: Counters) -> None:
+        super().__init__(worker, depths, draft, counters)
+        self.extend = worker.draft_worker._draft_extend_for_decode
+        wrap(worker.draft_worker, "_draft_extend_for_decode", self._draft_decode)
+        wrap(worker.draft_worker, "_draft_extend_for_prefill", self._draft_prefill)
+
+    def resume(self, batch: Any) -> None:
+        with self.depths.at(0):
+            self.draft.resume(batch, self.extend)
+
     def _draft_decode(self, stock: Any, batch: Any, result: Any, **kwargs: Any) -> None:
-        if self.depth or self.draft.fill is None:
+        if self.depth or self.draft.why_no_fill:
             stock(batch, result, **kwargs)
         else:
             self.draft.after_decode(batch, result)
 
     def _draft_prefill(self, stock: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
-        if self.draft.fills_prefill(batch.reqs, self.depth > 0):
+        if self.draft.fills_prefill(batch, self.depth > 0):
             return self.draft.after_prefill(batch, *args[:2])
         return stock(batch, *args, **kwargs)

@@ -16,6 +16,7 @@ def install() -> None:
     def _(module: Any) -> None:
         wrap(module.ServerArgs, "_handle_cpu_backends", _set_defaults)
         wrap(module.ServerArgs, "_handle_attention_backend_compatibility", _keep_graphs)
+        wrap(module.ServerArgs, "_handle_speculative_decoding", _allow_ngram)
 
     @on_import("zmq")
     def _(module: Any) -> None:
@@ -49,6 +50,12 @@ def _keep_graphs(stock: Any, args: Any) -> None:
         args.disable_cuda_graph = disabled
 
 
+def _allow_ngram(stock: Any, args: Any) -> None:
+    posing = args.device == "cpu" and args.speculative_algorithm == "NGRAM"
+    with swapped(args, device="cuda" if posing else args.device):
+        stock(args)
+
+
 def _supply(scheduler: Any) -> None:
     import torch
     from sglang.srt.distributed.parallel_state import GroupCoordinator
@@ -73,6 +80,8 @@ def _supply(scheduler: Any) -> None:
     )
     _supply_idle_ranks()
     _supply_speculation()
+    if scheduler.spec_algorithm.is_ngram():
+        _supply_ngram()
     if not scheduler.server_args.disable_cuda_graph:
         _imitate_graphs()
 
@@ -121,6 +130,32 @@ def _supply_speculation() -> None:
         module.tree_speculative_sampling_target_only = trees.verify_sampling
         module.top_k_renorm_prob = trees.top_k_renorm_prob
         module.top_p_renorm_prob = trees.top_p_renorm_prob
+
+
+def _supply_ngram() -> None:
+    import torch
+    from sglang.srt.speculative import ngram_info, ngram_worker
+
+    from specdial.cpu import slots, trees
+
+    def allocate(stock: Any, worker: Any) -> None:
+        worker.device = "cpu"
+        stock(worker)
+
+    wrap(ngram_worker.NGRAMWorker, "_init_preallocated_tensors", allocate)
+    replace(torch.Tensor, cuda=lambda tensor: tensor)
+    replace(
+        ngram_info,
+        assign_req_to_token_pool=slots.assign_req_to_token_pool,
+        get_target_cache_loc=slots.split_verified_slots,
+        TREE_SPEC_KERNEL_AVAILABLE=True,
+    )
+    vars(ngram_info).update(  # SGLang imports these only under CUDA
+        verify_tree_greedy=trees.verify_greedy,
+        tree_speculative_sampling_target_only=trees.verify_sampling,
+        top_k_renorm_prob=trees.top_k_renorm_prob,
+        top_p_renorm_prob=trees.top_p_renorm_prob,
+    )
 
 
 def _imitate_graphs() -> None:

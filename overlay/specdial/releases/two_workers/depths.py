@@ -11,6 +11,7 @@ from typing import Any
 from sglang.srt.model_executor.model_runner import ModelRunner
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 
+from specdial.releases.common.lookup import Lookup
 from specdial.releases.two_workers import names
 from specdial.releases.two_workers.draft import Draft
 from specdial.runtime.graphs import reserve_for_graphs
@@ -36,7 +37,7 @@ def reserve_memory(sizes: list[int], ceiling: float, widths: Mapping[int, int]) 
 
 class Depths:
     def __init__(
-        self, worker: Any, draft: Draft, widths: Mapping[int, int], off_sizes: list[int]
+        self, worker: Any, draft: Draft | Lookup, widths: Mapping[int, int], off_sizes: list[int]
     ) -> None:
         self.worker, self.draft, self.widths, self.off_sizes = worker, draft, widths, off_sizes
         self.target = worker.target_worker.model_runner
@@ -52,14 +53,16 @@ class Depths:
         self.variants = {depth: Variant() for depth in self.widths}
         # In v1 the worker is the draft's worker too.
         workers = {id(each): each for each in (self.worker, self.draft.worker)}.values()
-        owners = (*workers, self.draft.runner, self.target.server_args)
+        runners = {self.draft.runner} - {self.target}
+        owners = (*workers, *runners, self.target.server_args)
         for depth in sorted(self.widths, reverse=True)[1:]:
             with self.variants[depth].recording(*owners, self.target):
                 if depth:
                     for owner in (*workers, self.target.server_args):
-                        owner.speculative_num_steps = depth
+                        if getattr(owner, "speculative_num_steps", None):  # n-gram has none
+                            owner.speculative_num_steps = depth
                         owner.speculative_num_draft_tokens = self.widths[depth]
-                    self.draft.build()
+                    self.draft.build(self.widths[depth])
                 view = self._view(depth)
                 view.init_attention_backend()
                 view.init_device_graphs()

@@ -24,7 +24,7 @@ from torch import Tensor
 from specdial.releases.common.attach import count_passes
 from specdial.releases.two_workers import names
 from specdial.releases.two_workers.launch import draft_backends
-from specdial.runtime import fill, parking, upkeep
+from specdial.runtime import parking, upkeep
 from specdial.runtime.switch import Counters
 from specdial.wrapping import swapped
 
@@ -33,11 +33,9 @@ class Draft(parking.Filler):
     def __init__(self, worker: Any, runner: Any, target: Any, counters: Counters) -> None:
         super().__init__(runner, worker.topk, counters)
         self.worker, self.group = worker, target.tp_group
-        self.why_no_fill = upkeep.unlisted(runner, target, draft_backends(runner.server_args))
-        if not self.why_no_fill:
-            self.try_fill(
-                fill.Eagle3Fill(runner.model.model, runner.token_to_kv_pool.set_kv_buffer)
-            )
+        args = runner.server_args
+        self.why_no_fill = self.unlisted(args, target, draft_backends(args))
+        self.start_upkeep(runner.token_to_kv_pool.set_kv_buffer, args.chunked_prefill_size)
         count_passes(counters, runner, "forward", 1)
         self._count_replays()
 
@@ -46,7 +44,7 @@ class Draft(parking.Filler):
         count_passes(counters, worker.cuda_graph_runner, "replay", worker.speculative_num_steps - 1)
         count_passes(counters, worker.cuda_graph_runner_for_draft_extend, "replay", 1)
 
-    def build(self) -> None:
+    def build(self, _width: int) -> None:
         """New attention backends and graphs, for the depth that the worker now has."""
         with self.context(), swapped(self.counters, draft_forwards=0):
             self.worker.init_attention_backend()
@@ -64,7 +62,7 @@ class Draft(parking.Filler):
 
     def after_decode(self, step: Any, hidden: Tensor, tokens: Tensor) -> Any:
         """Returns the draft's state after an off step."""
-        if self.fill is None:
+        if self.why_no_fill:
             with self.context():
                 return self._extend_one(step, hidden, tokens, step.out_cache_loc)
         with self.worker.draft_tp_context(self.runner.tp_group):
@@ -97,7 +95,7 @@ class Draft(parking.Filler):
         hidden = output.hidden_states[:count]
         return _state(tokens, hidden_states=hidden, topk_p=topk_p, topk_index=topk_index)
 
-    def _extend(self, batch: Any, hidden: Tensor, tokens: Tensor, slots: Tensor) -> Any:
+    def _extend(self, batch: Any, hidden: Tensor | None, tokens: Tensor, slots: Tensor) -> Any:
         """A pass of the draft by the route that every prefill takes, so any backend has it."""
         vars(batch).update(
             forward_mode=ForwardMode.EXTEND if len(slots) else ForwardMode.IDLE,
@@ -122,10 +120,12 @@ class Draft(parking.Filler):
     def extend_trial(self, trial: upkeep.Trial) -> None:
         required = [field.name for field in fields(ModelWorkerBatch) if field.default is MISSING]
         batch, count = ModelWorkerBatch(**dict.fromkeys(required)), len(trial.slots)
-        batch.seq_lens_cpu, batch.seq_lens_sum = torch.tensor([count]), count
+        rows, starts, ends = torch.tensor(trial.spans).T.contiguous()
+        batch.seq_lens_cpu, batch.seq_lens_sum = ends, int(ends.sum())
         batch.seq_lens = batch.seq_lens_cpu.to(trial.slots.device)
-        batch.req_pool_indices, batch.lora_ids = torch.zeros_like(batch.seq_lens), [None]
-        batch.extend_seq_lens, batch.extend_prefix_lens, batch.reqs = [count], [0], []
+        batch.req_pool_indices, batch.lora_ids = rows.to(trial.slots.device), [None] * len(rows)
+        batch.extend_seq_lens, batch.extend_prefix_lens = (ends - starts).tolist(), starts.tolist()
+        batch.reqs = []
         args = self.runner.server_args
         if require_mlp_sync(args):
             ranks = args.dp_size if require_mlp_tp_gather(args) else 1
@@ -134,6 +134,6 @@ class Draft(parking.Filler):
         self._extend(batch, trial.hidden, trial.tokens, trial.slots)
 
 
-def _state(tokens: Tensor, **more: Tensor) -> Any:
+def _state(tokens: Tensor, **more: Tensor | None) -> Any:
     more[names.LAST_TOKENS] = tokens
     return EagleDraftInput(num_tokens_per_req=1, num_tokens_for_logprob_per_req=1, **more)

@@ -5,7 +5,17 @@ from typing import Any
 from specdial.releases.common import launch
 
 
+def translate(args: Any) -> None:
+    vars(args).update(launch.translated_fields(args))
+
+
 def configure(args: Any) -> None:
+    launch.require_mtp_layers(args, args.get_model_config())
+    if launch.uses_switch(args):
+        _configure_switch(args)
+
+
+def _configure_switch(args: Any) -> None:
     settings = launch.read_settings(args)
     launch.refuse_unsupported(args)
     if args.enable_mamba_extra_buffer():  # plain and speculative steps track its states differently
@@ -25,6 +35,11 @@ def _has_recurrent_state(args: Any) -> bool:
     runner.model_config, runner.is_draft_worker = args.get_model_config(), False
     runner._linear_attn_registry_cache = None
     return runner.mambaish_config is not None
+
+
+def with_target(args: Any) -> tuple[Any, Any]:
+    """The arguments as far as they are resolved, and the target's ModelConfig."""
+    return args, args.get_model_config()
 
 
 def why_worker(args: Any) -> str:
@@ -52,5 +67,5 @@ def preview(flags: list[str]) -> launch.Preview:
         costs.append("overlap scheduling stays off")
     draft = launch.draft_config(args, args)
     return launch.Preview(
-        args, worker, why_worker(args), target, draft, draft_backends(args), costs
+        args, worker, why_worker(args), target, draft, draft_backends(args), costs, args
     )

@@ -8,6 +8,7 @@ from sglang.srt.model_executor.forward_batch_info import CaptureHiddenMode
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 
 from specdial.releases.common.attach import is_prefill
+from specdial.releases.common.lookup import Lookup
 from specdial.releases.two_workers import names
 from specdial.releases.two_workers.depths import Depths
 from specdial.releases.two_workers.draft import Draft
@@ -22,7 +23,7 @@ class Steps:
 
     depths: Depths
 
-    def __init__(self, scheduler: Any, draft: Draft, counters: Counters) -> None:
+    def __init__(self, scheduler: Any, draft: Any, counters: Counters) -> None:
         self.target, self.draft, self.counters = scheduler.tp_worker, draft, counters
         if scheduler.server_args.enable_deterministic_inference:
             self.unverifiable += ("sampling_seed",)
@@ -82,14 +83,8 @@ class Steps:
         pass
 
 
-class V1(Steps):
-    """EAGLEWorker gets the scheduler's batch, with nothing prepared for a decode step."""
-
-    def __init__(self, scheduler: Any, counters: Counters) -> None:
-        worker = scheduler.draft_worker
-        draft = Draft(worker, worker.draft_model_runner, scheduler.tp_worker.model_runner, counters)
-        super().__init__(scheduler, draft, counters)
-        wrap(worker, "forward_draft_extend", self._draft_prefill)
+class WithoutOverlap(Steps):
+    """These workers get the scheduler's batch, with nothing prepared for a decode step."""
 
     def begin(self, batch: Any, depth: int) -> None:
         super().begin(batch, depth)
@@ -97,23 +92,49 @@ class V1(Steps):
             # A plain step leaves its grammar mask here, and a verify would apply it to other rows.
             batch.sampling_info.vocab_mask = None
 
-    def _draft_prefill(self, stock: Any, batch: Any, hidden: Any, tokens: Any, *rest: Any) -> None:
-        if self.draft.fills_prefill(batch.reqs, self.depth > 0):
-            batch.spec_info = self.draft.after_prefill(self.worker_batch(batch), hidden, tokens)
-        else:
-            stock(batch, hidden, tokens, *rest)
-
     def worker_batch(self, batch: Any) -> Any:
         return batch.get_model_worker_batch()
 
+    def last_tokens(self, batch: Any) -> Any:
+        return names.last_tokens(batch.spec_info).long()
+
     def plain_step(self, batch: Any) -> Any:
         if not batch.forward_mode.is_idle():
-            batch.output_ids = names.last_tokens(batch.spec_info).long()
+            batch.output_ids = self.last_tokens(batch)
             batch.seq_lens_sum = sum(batch.seq_lens_cpu.tolist())  # a verify leaves it stale
             with as_plain(batch):
                 batch.prepare_for_decode()
         result, batch.spec_info = self._decode(self.worker_batch(batch))
         return result
+
+
+class Ngram(WithoutOverlap):
+    def __init__(self, scheduler: Any, counters: Counters) -> None:
+        group = scheduler.tp_worker.model_runner.tp_group
+        super().__init__(scheduler, Lookup(scheduler.draft_worker, group, counters), counters)
+
+    def last_tokens(self, batch: Any) -> Any:
+        tokens = torch.tensor([req.output_ids[-1] for req in batch.reqs])
+        return tokens.to(batch.device, non_blocking=True)
+
+    def _process(self, stock: Any, batch: Any, result: Any) -> None:
+        if result.specdial_depth and getattr(result, names.ACCEPTED) is None:  # as on 0.5.9
+            setattr(result, names.ACCEPTED, result.accept_lens.tolist())
+        super()._process(stock, batch, result)
+
+
+class V1(WithoutOverlap):
+    def __init__(self, scheduler: Any, counters: Counters) -> None:
+        worker = scheduler.draft_worker
+        draft = Draft(worker, worker.draft_model_runner, scheduler.tp_worker.model_runner, counters)
+        super().__init__(scheduler, draft, counters)
+        wrap(worker, "forward_draft_extend", self._draft_prefill)
+
+    def _draft_prefill(self, stock: Any, batch: Any, hidden: Any, tokens: Any, *rest: Any) -> None:
+        if self.draft.fills_prefill(batch, self.depth > 0):
+            batch.spec_info = self.draft.after_prefill(self.worker_batch(batch), hidden, tokens)
+        else:
+            stock(batch, hidden, tokens, *rest)
 
     def after_plain_result(self, batch: Any) -> None:
         # The scheduler expects a v1 step to have dropped finished rows from the draft's state.
@@ -136,7 +157,7 @@ class V2(Steps):
         wrap(worker, "_draft_extend_for_prefill", self._draft_prefill)
 
     def _draft_prefill(self, stock: Any, batch: Any, hidden: Any, tokens: Any, *rest: Any) -> Any:
-        if not self.draft.fills_prefill(batch.reqs, self.depth > 0):
+        if not self.draft.fills_prefill(batch, self.depth > 0):
             return stock(batch, hidden, tokens, *rest)
         state = self.draft.after_prefill(batch, hidden, tokens)
         state.new_seq_lens = batch.seq_lens
@@ -166,11 +187,12 @@ class V2(Steps):
                 req.kv_committed_len = max(req.kv_committed_len, length)
 
 
-WORKERS: dict[str, type[V1] | type[V2]] = {
+WORKERS: dict[str, type[V1] | type[V2] | type[Ngram]] = {
     "EAGLEWorker": V1,
     "StandaloneWorker": V1,
     "EAGLEWorkerV2": V2,
     "StandaloneWorkerV2": V2,
+    "NGRAMWorker": Ngram,
 }
 
 

@@ -1,0 +1,85 @@
+"""NGRAMWorker at each depth. Off, it verifies one node, which never leaves the device."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from sglang.srt.speculative import eagle_worker_v2
+
+from specdial.releases.common.attach import is_prefill
+from specdial.releases.common.lookup import Lookup
+from specdial.releases.one_worker.depths import BaseDepths
+from specdial.releases.one_worker.steps import BaseSteps
+from specdial.runtime.switch import Counters
+from specdial.wrapping import swapped, wrap
+
+
+class NgramDepths(BaseDepths):
+    def _record(self, depth: int) -> None:
+        worker, target, width = self.worker, self.target, self.widths[depth]
+        with (
+            self.variants[depth].recording(worker, target),
+            self._config(depth),
+            self._capturing(depth),
+        ):
+            worker.speculative_num_steps, worker.speculative_num_draft_tokens = depth, width
+            self.draft.build(width)
+            target.attn_backend = self._target_backend()
+            if self.sizes.enabled:
+                target.decode_cuda_graph_runner = eagle_worker_v2.DecodeCudaGraphRunner(
+                    target,
+                    attn_backend=target.attn_backend,
+                    speculative_num_steps=depth,
+                    speculative_num_draft_tokens=width,
+                )
+
+
+class NgramSteps(BaseSteps):
+    def __init__(self, worker: Any, depths: NgramDepths, draft: Lookup, counters: Counters) -> None:
+        from sglang.srt.speculative import ngram_worker
+
+        super().__init__(worker, depths, draft, counters)
+        self.worker, self.module = worker, ngram_worker
+        wrap(worker, "_prepare_for_speculative_decoding", self._prepare)
+        wrap(worker, "_update_ngram_corpus", self._update_trie)
+        wrap(ngram_worker, "move_accept_tokens_to_target_kvcache", self._move_accepted)
+
+    def resume(self, batch: Any) -> None:
+        self.draft.resume(batch)
+
+    def _forward(self, stock: Any, batch: Any, **kwargs: Any) -> Any:
+        result = super()._forward(stock, batch, **kwargs)
+        state, full = result.next_draft_input, self.draft.full_width
+        if (width := state.draft_token_num) < full:
+            padded = torch.nn.functional.pad(state.accept_tokens.view(-1, width), (0, full - width))
+            state.accept_tokens, state.draft_token_num = padded.flatten(), full
+        return result
+
+    def _prepare(self, stock: Any, batch: Any) -> None:
+        if self.depth or is_prefill(batch):
+            stock(batch)
+            return
+        last, count = batch.spec_info, len(batch.reqs)
+        ends = last.accept_lens.long()[:, None] - 1
+        tokens = last.accept_tokens.view(count, -1).gather(1, ends).flatten().long()
+        on_host = batch.has_grammar or any(req.custom_logit_processor for req in batch.reqs)
+        roots = tokens.cpu().numpy() if on_host else np.zeros(count, dtype=np.int64)
+        with (
+            swapped(self.module, USE_FULL_MASK=False),  # it is built request by request
+            swapped(self.worker, _prepare_draft_tokens=lambda _: (roots, np.ones_like(roots))),
+        ):
+            stock(batch)
+        batch.input_ids.copy_(tokens)
+        visible = sum(batch.seq_lens_cpu.tolist()) + count
+        batch.spec_info.custom_mask = tokens.new_ones(visible, dtype=torch.bool)
+
+    def _update_trie(self, stock: Any, batch: Any) -> None:
+        if self.depth:
+            with self.draft.at_full_width():
+                stock(batch)
+        else:
+            self.draft.after_decode(batch)
+
+    def _move_accepted(self, stock: Any, *args: Any) -> None:
+        if self.depth:  # one node is in its place already
+            stock(*args)

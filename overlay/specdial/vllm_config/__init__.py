@@ -1,0 +1,1 @@
+"""--speculative-config: vLLM's way to describe speculation, turned into SGLang's flags."""

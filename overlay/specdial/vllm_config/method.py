@@ -1,0 +1,98 @@
+"""Which method a config means, and how many tokens it drafts."""
+
+import ast
+import contextlib
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from specdial.drafts import identify
+from specdial.vllm_config import keys
+from specdial.vllm_config.source import ConfigError
+
+ALGORITHMS = {
+    "eagle": "EAGLE",
+    "eagle3": "EAGLE3",
+    "ngram": "NGRAM",
+    "mtp": "NEXTN",
+    "draft_model": "STANDALONE",
+}
+ALIASES = {"ngram_gpu": "ngram", "[ngram]": "ngram"}
+OWN_FLAGS = ("dflash", "dspark")
+ABSENT = ("medusa", "mlp_speculator", "suffix", "custom_class", "extract_hidden_states")
+MTP_LAYERS = ("num_nextn_predict_layers", "mtp_num_hidden_layers")
+
+
+def known(given: str) -> str:
+    name = ALIASES.get(given.lower(), given.lower())
+    name = "mtp" if name.endswith("_mtp") else name
+    if name in ALGORITHMS:
+        return name
+    choices = f"Use one of {', '.join(ALGORITHMS)}"
+    if name in OWN_FLAGS:
+        raise ConfigError(
+            f"method {name} is not translated. {choices}, or --speculative-algorithm "
+            f"{name.upper()} on a release that has it."
+        )
+    if name in ABSENT:
+        raise ConfigError(f"SGLang has no equivalent of method {name}. {choices}.")
+    raise ConfigError(f"unknown method {given!r}. {keys.suggestion(name, ALGORITHMS)}{choices}.")
+
+
+def detect(model: str, revision: str | None, target: str) -> tuple[str, str]:
+    """The method of a draft, and what showed it."""
+    config = identify.config_of(model, revision) or {}
+    if kind := config.get("speculators_model_type"):
+        return known(str(kind)), "its speculators config"
+    if found := identify.method_of(model, revision):
+        return found, "its tensors"
+    if config.get("model_type") in ABSENT or str(config.get("model_type")).endswith("_mtp"):
+        return known(config["model_type"]), "its config"
+    if model == target and mtp_layers(config):
+        return "mtp", "the target's config"
+    # The last part only, so that eagle-runs/my-eagle3 is EAGLE-3, and eagle-runs/small is neither.
+    name = re.split(r"[/\\]", model.rstrip("/\\"))[-1].lower()
+    for pattern, method in ((r"eagle[-_]?3(?![0-9.]*b)", "eagle3"), ("eagle", "eagle")):
+        if re.search(pattern, name):
+            return method, "its name"
+    for method in filter(name.__contains__, OWN_FLAGS):
+        known(method)
+    if re.search(r"nextn|\bmtp\b", name.replace("_", "-")):
+        return "mtp", "its name"
+    return "draft_model", "the lack of any other sign"
+
+
+def mtp_layers(config: Mapping[str, Any]) -> int | None:
+    parts = (config, config.get("text_config") or {})
+    return next((part[key] for part in parts for key in MTP_LAYERS if part.get(key)), None)
+
+
+def tokens(config: Mapping[str, Any], method: str, model: str | None, revision: str | None) -> int:
+    chain = _chain_length(config[keys.TREE]) if keys.TREE in config else None
+    given = config.get(keys.TOKENS, chain)
+    if given is None and model is not None:
+        given = _own_tokens(identify.config_of(model, revision) or {}, method)
+    if given is None:
+        raise ConfigError(f'{keys.TOKENS} is missing. Add it, for example "{keys.TOKENS}": 3.')
+    count = keys.whole_number(keys.TOKENS, given, 1)
+    if chain not in (None, count):
+        raise ConfigError(f"{keys.TREE} has {chain} tokens, and {keys.TOKENS} is {count}. Drop one.")
+    return count
+
+
+def _own_tokens(config: Mapping[str, Any], method: str) -> object:
+    with contextlib.suppress(LookupError, TypeError):
+        return config["speculators_config"]["proposal_methods"][0]["speculative_tokens"]
+    return config.get("n_predict") or (mtp_layers(config) if method == "mtp" else None)
+
+
+def _chain_length(tree: object) -> int:
+    with contextlib.suppress(ValueError, SyntaxError, TypeError):
+        paths: Any = ast.literal_eval(tree.strip()) if isinstance(tree, str) else tree
+        paths = sorted(map(list, paths))
+        if paths and paths == [[0] * (depth + 1) for depth in range(len(paths))]:
+            return len(paths)
+    raise ConfigError(
+        f"{keys.TREE} must be a chain, like [(0,), (0, 0)], since SGLang picks a tree's shape "
+        "anew at each step. For a tree, use SGLang's own flags, with --speculative-eagle-topk."
+    )
