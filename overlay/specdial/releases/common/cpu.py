@@ -55,8 +55,10 @@ def supply_attention(name: str, backend: Any, draft_steps: Any) -> None:
     replace(MHATokenToKVPool, _init_kv_copy_and_warmup=platform.do_nothing)
     replace(torch.Tensor, record_stream=platform.do_nothing)
     replace(torch.cuda, synchronize=platform.do_nothing)
-    wrap(torch.nn.functional, "linear", linear.linear)
-    wrap(torch, "matmul", linear.matmul)
+    # A graph would keep a packed weight through an update.
+    if torch.backends.mkldnn.is_available() and not platform.imitating_graphs():
+        wrap(torch.nn.functional, "linear", linear.linear)
+        wrap(torch, "matmul", linear.matmul)
 
     @on_import("sglang.srt.constrained.xgrammar_backend")
     def _(module: Any) -> None:
