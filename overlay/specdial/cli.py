@@ -13,6 +13,7 @@ COMMANDS = {
     "doctor": ("specdial.doctor", "say what a server with these flags would get"),
     "draft": ("specdial.drafts.command", "check or convert an EAGLE draft, or see its vocabulary"),
     "gpu-check": ("specdial.gpucheck.command", "check the switch on this machine's GPU"),
+    "bench": ("specdial.bench.command", "compare ways of serving, and say which flag to use"),
     "simulate": ("specdial.simulation.command", "score the policies against cost models of GPUs"),
     "drift": ("specdial.patching.drift", "report which patches and hooks fit an SGLang version"),
     "refresh-patches": ("specdial.patching.refresh", "regenerate a series from an edited tree"),

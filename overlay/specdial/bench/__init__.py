@@ -1,0 +1,1 @@
+"""`specdial bench`: a paired comparison of real servers, over HTTP."""

@@ -1,0 +1,126 @@
+"""An operator's server flags, taken apart so that each variant can have its share."""
+
+import json
+import re
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from specdial.control.settings import FIELDS, THRESHOLD, Settings, SettingsError, flag
+from specdial.errors import SpecdialError
+from specdial.harness.prompts import read_text
+from specdial.vllm_config import keys, load, source
+
+CONFIG = "--speculative-config"
+# Each server gets its own.
+PRIVATE = ("--host", "--port", "--nccl-port", "--api-key", "--admin-api-key")
+ADAPTIVE = ("--speculative-adaptive", "--speculative-adaptive-config")
+SPECULATIVE = re.compile(r"--(speculative-|enable-multi-layer-eagle)")
+SECRET = re.compile(r"key|secret|passw|credential|header|(?<!per)-token$|extra-config|://.*@")
+DEFAULT_DEPTH = 3
+
+Options = dict[str, list[str]]
+
+
+@dataclass(frozen=True)
+class Flags:
+    common: Options
+    speculation: Options  # without anything that follows the load
+    control: Settings | None  # the operator's own threshold, schedule or auto
+    algorithm: str  # empty if only SGLang can tell
+    depth: int
+
+    def value(self, name: str) -> str | None:
+        return next(iter({**self.common, **self.speculation}.get(name, [])), None)
+
+    def shown(self) -> str:
+        """For a result file, so without what may be a secret."""
+        options = {**self.common, **self.speculation}
+        for name, values in options.items():
+            if values and (SECRET.search(name) or re.search(r"://\S*@", " ".join(values))):
+                options[name] = ["REDACTED"]
+        return shlex.join(words(options))
+
+
+def words(options: Options) -> list[str]:
+    return [word for name, values in options.items() for word in (name, *values)]
+
+
+def _options(arguments: list[str]) -> Options:
+    options: Options = {}
+    values: list[str] | None = None
+    for word in arguments:
+        if word == "--":
+            continue
+        if word.startswith("--"):
+            name, equals, value = word.partition("=")
+            values = options[name] = [value] if equals else []
+        elif values is None:
+            raise SpecdialError(f"{word!r} is not a flag. Name the model with --model-path.")
+        else:
+            values.append(word)
+    return options
+
+
+def _from_yaml(path: Path) -> Options:
+    try:
+        content = yaml.safe_load(read_text(path)) or {}
+    except yaml.YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        place = f"{path}, line {mark.line + 1}" if mark else path
+        raise SpecdialError(f"{place}: not valid YAML. Mend it.") from None
+    if not isinstance(content, dict):
+        raise SpecdialError(f"{path} must hold flags and values, like `model-path: MODEL`.")
+    return {
+        flag(str(key).strip()): [] if value is True else _as_words(value)
+        for key, value in content.items()
+        if value is not None and value is not False and value != []
+    }
+
+
+def _as_words(value: Any) -> list[str]:
+    items = value if isinstance(value, list) else [value]
+    return [json.dumps(item) if isinstance(item, dict) else str(item) for item in items]
+
+
+def _number(name: str, value: object) -> int:
+    if not str(value).isdecimal():
+        raise SpecdialError(f"{name} must be a whole number, not {value!r}.")
+    return int(str(value))
+
+
+def parse(arguments: list[str]) -> Flags:
+    options = _options(arguments)
+    if "--config" in options:
+        options = {**_from_yaml(Path(" ".join(options.pop("--config")))), **options}
+    if not options.keys() & {"--model-path", "--model"}:
+        raise SpecdialError("Give your server's flags, --model-path among them, or --url.")
+    for name in (*PRIVATE, *ADAPTIVE):
+        options.pop(name, None)
+    control: dict[str, object] = {
+        field: " ".join(options.pop(flag(field))) for field in FIELDS if flag(field) in options
+    }
+    speculation = {name: options.pop(name) for name in list(options) if SPECULATIVE.match(name)}
+    algorithm = "".join(speculation.get("--speculative-algorithm", [])).upper()
+    steps = "".join(speculation.get("--speculative-num-steps", []))
+    depth = _number("--speculative-num-steps", steps or DEFAULT_DEPTH)
+    if CONFIG in speculation:
+        config = source.read(" ".join(speculation[CONFIG]))
+        depth = _number("num_speculative_tokens", config.get("num_speculative_tokens", depth))
+        control = {**load.control(config, depth), **control}
+        kept = {key: config[key] for key in config if key not in (keys.DISABLE, keys.RANGES)}
+        speculation[CONFIG] = [json.dumps(kept, default=str)]
+    elif not algorithm:
+        raise SpecdialError(
+            f"There is no speculation to compare. Add --speculative-algorithm or {CONFIG}."
+        )
+    if control and control.keys() <= {FIELDS[-1]}:
+        control[THRESHOLD] = "auto"
+    try:
+        settings = Settings.parse(control) if control else None
+    except SettingsError as error:
+        raise SpecdialError(str(error)) from None
+    return Flags(options, speculation, settings, algorithm, depth)

@@ -1,0 +1,123 @@
+"""The tables that are printed."""
+
+from typing import Any
+
+from specdial.bench.results import Result
+from specdial.bench.summary import ENOUGH_PAIRS
+
+CACHED = "on a prefix cached while off"
+FIGURES = ("load", "variant", "tok/s", "TPOT ms", "p99", "TTFT ms", "p99", "accept", "on")
+
+
+def _table(rows: list[tuple[Any, ...]], left: set[int]) -> list[str]:
+    cells = [["-" if cell is None else str(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return [
+        "  ".join(
+            f"{cell:{'<' if index in left else '>'}{width}}"
+            for index, (cell, width) in enumerate(zip(row, widths, strict=True))
+        ).rstrip()
+        for row in cells
+    ]
+
+
+def _shown(value: float | None, form: str) -> str | None:
+    return None if value is None else format(value, form)
+
+
+def _load(result: Result, row: dict[str, Any]) -> str:
+    if row["part"] == "trace":
+        return f"trace {result.settings['trace'][0]}/{row['load']}"
+    return f"hover {row['load'] - 1}/{row['load']}" if row["part"] == "hover" else str(row["load"])
+
+
+def _figures(result: Result) -> list[str]:
+    rows = [
+        (
+            _load(result, row),
+            row["variant"],
+            f"{row['tokens_per_second']:.1f}",
+            *(row["tpot_ms"] or [None, None]),
+            *(row["ttft_ms"] or [None, None]),
+            _shown(row["accept_length"], ".2f"),
+            _shown(row["speculating"], ".0%"),
+        )
+        for row in result.summary["rows"]
+    ]
+    return _table([FIGURES, *rows], left={0, 1})
+
+
+def _ratios(result: Result) -> list[str]:
+    rows = [
+        (
+            _load(result, row),
+            f"{row['variant']} over {row['over']}",
+            f"{row['ratio']:.3f}",
+            row["interval"] and "{:.3f} to {:.3f}".format(*row["interval"]),
+            row["pairs"],
+            row["why"],
+        )
+        for row in result.summary["ratios"]
+    ]
+    header = ("load", "tok/s", "ratio", "95% interval", "pairs", "")
+    return _table([header, *rows], left={0, 1, 5}) if rows else []
+
+
+def _memory(result: Result) -> list[str]:
+    rows = [
+        (name, facts["host_mib"], facts.get("gpu_mib"))
+        for name, facts in result.variants.items()
+        if "host_mib" in facts
+    ]
+    return _table([("peak memory", "host MiB", "GPU MiB"), *rows], left={0}) if rows else []
+
+
+def _notes(result: Result) -> list[str]:
+    notes = list(result.notes)
+    if not result.complete:
+        notes.append("The run was cut short.")
+    if any(row["pairs"] < ENOUGH_PAIRS for row in result.summary["ratios"]):
+        notes.append(f"Some ratios have fewer than {ENOUGH_PAIRS} pairs. Do not rely on them.")
+    if len(result.groups) > 1:
+        order = "; then ".join(", ".join(group) for group in result.groups)
+        notes.append(
+            f"These ran in turn: {order}. An interval between two turns misses the machine's "
+            "drift. A small --max-total-tokens lets more servers share a GPU."
+        )
+    if short := {b["load"] for b in result.bursts if b.get("running", b["load"]) < b["load"]}:
+        notes.append(f"At a load of {min(short)}, some requests queued. The KV pool may be small.")
+    prompt, cached = (
+        sum(burst.get(key, 0) for burst in result.bursts)
+        for key in ("prompt_tokens", "cached_tokens")
+    )
+    if prompt:
+        notes.append(f"{cached / prompt:.0%} of prompt tokens came from the prefix cache.")
+    if check := result.cross_check:
+        notes.append(
+            "For {variant} at {load} requests, {generator} has a median TPOT of {their_tpot_ms} "
+            "ms, and this benchmark {our_tpot_ms} ms.".format(**check)
+        )
+    for key, when in (("after_resume", "just after a resume"), ("on_cached_prefix", CACHED)):
+        if result.resume and all(result.resume[key]):
+            ours, always = result.resume[key]
+            notes.append(
+                f"The accept length {when} is {ours:.3f}, {ours / always:.3f}x always on's."
+            )
+    return notes
+
+
+def heading(result: Result) -> str:
+    facts = max(result.variants.values(), key=lambda each: bool(each.get("worker")), default={})
+    names = (facts.get("algorithm"), facts.get("worker"), facts.get("device"))
+    return ", ".join([f"SGLang {facts.get('sglang')}", *filter(None, names)])
+
+
+def text(result: Result) -> str:
+    summary = result.summary
+    verdict = f"Use {summary['flag']}" if summary["flag"] else "No flag to suggest"
+    sections = (
+        [heading(result)],
+        *(section(result) for section in (_figures, _ratios, _memory, _notes)),
+        [f"{verdict}: {summary['why']}."],
+    )
+    return "\n\n".join("\n".join(lines) for lines in sections if lines)

@@ -1,0 +1,73 @@
+"""The result file. It holds every burst, and no prompt, key or address."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from specdial.errors import SpecdialError
+from specdial.harness.prompts import read_text
+
+FORMAT = 1
+BURST_FIELDS = {
+    **{"part": str, "variant": str, "load": int, "round": int, "rate": int | float},
+    **{"tpot_ms": list, "ttft_ms": list, "verifies": int, "accepted": int},
+}
+
+
+@dataclass
+class Result:
+    settings: dict[str, Any]
+    complete: bool = False
+    notes: list[str] = field(default_factory=list)
+    groups: list[list[str]] = field(default_factory=list)  # of variants that alternated
+    variants: dict[str, dict[str, Any]] = field(default_factory=dict)
+    cross_check: dict[str, Any] | None = None
+    resume: dict[str, Any] | None = None
+    summary: dict[str, Any] = field(default_factory=dict)
+    bursts: list[dict[str, Any]] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.path: Path | None = None
+
+    def claim(self, path: Path) -> None:
+        try:
+            path.touch(exist_ok=False)
+        except FileExistsError:
+            raise SpecdialError(f"{path} exists. Name another --out, or remove it.") from None
+        except OSError as error:
+            raise SpecdialError(f"Cannot write {path}: {error.strerror}. Name another.") from None
+        self.path = path
+
+    def save(self) -> None:
+        """Through a second file, so that an interruption leaves the last version whole."""
+        assert self.path is not None
+        partial = self.path.with_name(f".{self.path.name}.partial")
+        content = {"format": FORMAT, **asdict(self)}
+        partial.write_text(json.dumps(content, separators=(",", ":")) + "\n")
+        partial.replace(self.path)
+
+    @classmethod
+    def read(cls, path: Path) -> "Result":
+        text = read_text(path)
+        try:
+            content = json.loads(text)
+            version = content.pop("format")
+            if version == FORMAT:
+                result = cls(**content)
+                if all(map(_is_burst, result.bursts)) and result.settings["trace"]:
+                    return result
+                raise ValueError
+        except (ValueError, TypeError, KeyError, AttributeError):
+            raise SpecdialError(
+                f"{path} is not a result of `specdial bench`. Name the JSON file that it wrote."
+            ) from None
+        raise SpecdialError(
+            f"{path} has format {version!r}, and this specdial reads {FORMAT}. Use the version "
+            "that wrote it."
+        )
+
+
+def _is_burst(burst: dict[str, Any]) -> bool:
+    typed = all(isinstance(burst[name], kind) for name, kind in BURST_FIELDS.items())  # type: ignore[arg-type]
+    return typed and burst["rate"] > 0 and burst["load"] > 0

@@ -1,0 +1,48 @@
+"""Whether a draft that was off guesses as well as one that never was. Nothing here is timed."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from specdial.bench import variants
+from specdial.bench.progress import say
+from specdial.bench.targets import Target
+from specdial.bench.traffic import accepted
+from specdial.control.settings import Settings
+from specdial.harness.client import greedy
+
+REQUESTS, OFF_STEPS, TOKENS_AFTER = 24, 8, 16
+
+
+def _length(replies: list[dict[str, Any]]) -> float | None:
+    verifies = sum(reply["meta_info"].get("spec_verify_ct", 0) for reply in replies)
+    drafts = sum(accepted(reply["meta_info"]) for reply in replies)
+    return round(1 + drafts / verifies, 4) if verifies else None
+
+
+def run(prompts: list[list[int]], ours: Target, always: Target) -> dict[str, Any]:
+    """Each figure is a pair of accept lengths over the same tokens: ours, and always on's."""
+    say("Comparing accept lengths after a spell off")
+    reach = ours.state.get("speculative_max_batch_size") or REQUESTS
+    prompts = prompts[: int(min(REQUESTS, reach, ours.capacity, always.capacity))]
+    total = OFF_STEPS + TOKENS_AFTER
+    ours.admin.set(**variants.live(Settings(0)))
+    ours.admin.flush_cache()
+    before = ours.counters()["plain_steps"]
+    with ThreadPoolExecutor(1) as pool:
+        answers = pool.submit(ours.client.generate, prompts, greedy(total))
+        while not answers.done() and ours.counters()["plain_steps"] - before < OFF_STEPS - 2:
+            time.sleep(0.005)
+        ours.admin.set(**variants.live(Settings(len(prompts))))
+        resumed = answers.result()
+    # Always on takes up each answer where ours resumed, so that their steps line up.
+    off = min(ours.counters()["plain_steps"] - before, total - 1)
+    begun = [p + reply["output_ids"][:off] for p, reply in zip(prompts, resumed, strict=True)]
+    continued = always.client.generate(begun, greedy(total - off))
+    # The prompts are in our cache now, and went there while off.
+    cached = [target.client.generate(prompts, greedy(TOKENS_AFTER)) for target in (ours, always)]
+    return {
+        "requests": len(prompts),
+        "after_resume": [_length(resumed), _length(continued)],
+        "on_cached_prefix": list(map(_length, cached)),
+    }

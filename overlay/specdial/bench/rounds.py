@@ -1,0 +1,166 @@
+"""Runs the bursts. In a round every variant gets the same prompts at every load."""
+
+import itertools
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from specdial.bench import bursts, variants
+from specdial.bench.progress import Progress, say
+from specdial.bench.results import Result
+from specdial.bench.targets import Target
+from specdial.bench.traffic import Traffic
+from specdial.errors import SpecdialError
+from specdial.harness.client import RequestError
+from specdial.harness.prompts import encode_chats
+
+PARTS = ("sweep", "trace", "hover", "cross-check", "resume")
+TAKING_PART = {
+    "sweep": variants.NAMES,
+    "trace": [name for name in variants.NAMES if name != "control"],
+    "hover": ("plain", "threshold", "always"),
+}
+PRIMING_BATCH = 16
+
+
+@dataclass(frozen=True)
+class Plan:
+    parts: list[str]
+    loads: list[int]
+    trace: list[int]  # quiet and busy
+    hover: int | None  # the threshold
+    pairs: int
+    seconds: float
+    trace_seconds: float
+    warm_up: float
+    tokens: int
+    temperature: float
+    cold: bool
+
+    def points(self) -> list[tuple[str, int]]:
+        """Each part, with the largest load that it reaches."""
+        points = [("sweep", load) for load in self.loads]
+        points += [("trace", self.trace[1])] * (self.trace[0] < self.trace[1])
+        points += [("hover", self.hover + 1)] if self.hover else []
+        return [point for point in points if point[0] in self.parts]
+
+    @property
+    def largest(self) -> int:
+        return max((load for _, load in self.points()), default=self.loads[-1])
+
+
+class Rounds:
+    def __init__(self, plan: Plan, texts: list[str], tokenizer: str | None, result: Result) -> None:
+        self.plan, self.texts, self.tokenizer, self.result = plan, texts, tokenizer, result
+        self.prompts: list[list[int]] = []
+        self.sampling = {
+            "temperature": plan.temperature,
+            "max_new_tokens": plan.tokens,
+            "ignore_eos": True,
+        }
+
+    def _encode(self, info: dict[str, Any], trusted: bool) -> None:
+        from transformers import AutoTokenizer
+
+        self.tokenizer = self.tokenizer or info.get("tokenizer_path") or info["model_path"]
+        try:
+            tokenizer = AutoTokenizer.from_pretrained(self.tokenizer, trust_remote_code=trusted)
+        except (OSError, ValueError):
+            raise SpecdialError(
+                f"Cannot load the tokenizer {self.tokenizer} here. Name one with --tokenizer-path."
+            ) from None
+        encoded = encode_chats(tokenizer, self.texts)
+        room = (info.get("max_req_input_len") or float("inf")) - self.plan.tokens
+        self.prompts = [prompt for prompt in encoded if len(prompt) < room]
+        if not self.prompts:
+            raise SpecdialError("No prompt fits the context with its answer. Lower --tokens.")
+        if skipped := len(encoded) - len(self.prompts):
+            self.result.notes.append(f"{skipped} prompts are left out: they overrun the context.")
+
+    def prepare(self, targets: list[Target], own: bool = True) -> None:
+        """For the variants of one server. Only a server of our own may name code to run."""
+        first, plan = targets[0], self.plan
+        if not self.prompts:
+            self._encode(first.info, own and bool(first.info.get("trust_remote_code")))
+        if plan.largest > first.capacity:
+            raise SpecdialError(
+                f"The server runs {first.capacity:.0f} requests at most, and the load reaches "
+                f"{plan.largest}. Lower --loads, or raise --max-running-requests."
+            )
+        say(f"Warming up {', '.join(target.name for target in targets)}")
+        for start in range(0, 0 if plan.cold else len(self.prompts), PRIMING_BATCH):
+            batch = self.prompts[start : start + PRIMING_BATCH]
+            first.client.generate(batch, {"max_new_tokens": 1, "temperature": 0})
+        for target in targets:
+            loads = sorted({load for _, load in plan.points() if load <= target.largest})
+            for load in {*loads[:1], *loads[-1:]}:
+                bursts.steady(self._traffic(target, 0), load, 0)
+            deadline = time.monotonic() + plan.warm_up * (target.name in variants.LEARNING)
+            for index, load in enumerate(itertools.cycle(loads)):
+                if time.monotonic() >= deadline:
+                    break
+                seconds = plan.warm_up / len(loads) / 2
+                bursts.steady(self._traffic(target, index * load), load, seconds)
+
+    def _traffic(self, target: Target, offset: int) -> Traffic:
+        if target.setting:
+            try:
+                target.admin.set(**target.setting)
+            except RequestError as error:
+                raise SpecdialError(f"{target.name} was refused: {error.body}") from None
+        if self.plan.cold:
+            target.admin.flush_cache()
+        prompts = itertools.islice(itertools.cycle(self.prompts), offset % len(self.prompts), None)
+        return Traffic(target.client, target.admin, prompts, self.sampling)
+
+    def whole_answers(self, target: Target, load: int) -> list[float]:
+        """Each request's milliseconds for a token, from its first to its last."""
+        figures = bursts.steady(self._traffic(target, 0), load, target.client.timeout)
+        return list(figures["tpot_ms"])
+
+    def burst(self, target: Target, part: str, load: int, index: int) -> dict[str, Any]:
+        plan = self.plan
+        # A part starts a round's prompts where the last round's lasting requests ended.
+        stride = plan.trace[0] if part == "trace" else load
+        traffic, before = self._traffic(target, index * stride), target.counters()
+        if part == "sweep":
+            figures = bursts.steady(traffic, load, plan.seconds)
+        elif part == "trace":
+            figures = bursts.trace(traffic, plan.trace[0], load, plan.trace_seconds)
+        else:
+            figures = bursts.hover(traffic, load - 1, plan.trace_seconds)
+        counted = {name: count - before[name] for name, count in target.counters().items()}
+        place = {"part": part, "load": load, "variant": target.name, "round": index}
+        return {**place, **figures, **counted}
+
+    def run(self, targets: list[Target], note_memory: Callable[[], None] = lambda: None) -> None:
+        plan, result = self.plan, self.result
+        targets = sorted(targets, key=lambda target: variants.NAMES.index(target.name))
+        work = {
+            (part, load): [
+                target
+                for target in targets
+                if load <= target.largest and target.name in TAKING_PART[part]
+            ]
+            for part, load in plan.points()
+        }
+        seconds = {"sweep": 1.2 * plan.seconds, "trace": 2.2 * plan.trace_seconds}
+        progress = Progress(
+            {
+                (part, load, target.name): seconds.get(part, plan.trace_seconds)
+                for (part, load), chosen in work.items()
+                for target in chosen
+            },
+            plan.pairs,
+        )
+        result.groups.append([target.name for target in targets])
+        for index, (part, load) in itertools.product(range(plan.pairs), work):
+            # Reversing every second round cancels a drift, and keeps neighbours together.
+            for target in work[part, load][:: -1 if index % 2 else 1]:
+                result.bursts.append(self.burst(target, part, load, index))
+                label = f"round {index + 1}, {part} at {load}, {target.name}"
+                progress.advance((part, load, target.name), label)
+            note_memory()
+            result.variants.update({target.name: target.facts() for target in targets})
+            result.save()
