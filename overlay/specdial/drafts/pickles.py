@@ -88,6 +88,10 @@ def read(source: Source, file: str, stream: IO[bytes], size: int) -> list[Tensor
         state, starts = (_archive if zipped else _legacy)(stream, place)
     except (zipfile.BadZipFile, EOFError):
         raise truncated from None
+    except pickle.UnpicklingError:
+        if stream.read(1):
+            raise
+        raise truncated from None
     if not isinstance(state, dict) or not all(isinstance(v, _View) for v in state.values()):
         raise UnreadableError(
             f"{place} holds more than named tensors, as a trainer's state does. "

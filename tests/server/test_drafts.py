@@ -1,0 +1,334 @@
+"""What the draft check says of a draft, against what a real server does with it."""
+
+import hashlib
+import json
+import shlex
+from pathlib import Path
+
+import pytest
+import torch
+from huggingface_hub import snapshot_download
+
+from specdial import cli
+from specdial.errors import SpecdialError
+from specdial.harness import smol as smol_files
+from specdial.harness import tiny as tiny_files
+from specdial.harness.client import greedy
+from specdial.harness.prompts import encode_chats
+from support import RELEASE, dialects, fleet, runs
+from support.dialects import TAP_IDS, Checkpoint
+from support.eagle import Reference
+from support.forked import ForkedServer, in_fork
+
+pytestmark = pytest.mark.proof
+SKIP = "--speculative-skip-draft-check"
+QUICK = ("--skip-tokenizer-init", "--skip-server-warmup")
+QUESTIONS = [
+    "Tom has 12 apples and gives 5 to Ann. How many are left?",
+    "A train travels 60 miles an hour for 3 hours. How far does it go?",
+]
+later_releases = pytest.mark.skipif(RELEASE == "0.5.9", reason="0.5.9 cannot, and check says so")
+
+
+def check(capsys, draft, target):
+    capsys.readouterr()
+    status = cli.main(["draft", "check", str(draft), "--target", str(target), "--json"])
+    findings = json.loads(capsys.readouterr().out)["findings"]
+    assert status == bool(findings)
+    return {finding["code"]: finding["severity"] for finding in findings}
+
+
+def convert(draft, target):
+    out = draft.with_name("converted")
+    assert cli.main(["draft", "convert", str(draft), str(out), "--target", str(target)]) == 0
+    return out
+
+
+def verifies(server, prompts, tokens):
+    replies = server.generate(prompts, greedy(tokens))
+    return [reply["meta_info"]["spec_verify_ct"] for reply in replies]
+
+
+class Trained:
+    """Serves versions of the shipped draft."""
+
+    def __init__(self):
+        self.prompts, self.served = encode_chats(smol_files.tokenizer(), QUESTIONS), {}
+        # As a folder, since SGLang spends seconds asking the Hub for files that are not there.
+        self.target = Path(snapshot_download(smol_files.TARGET, allow_patterns="config.json"))
+
+    def checkpoint(self):
+        return Checkpoint(smol_files.DRAFT, self.target)
+
+    def verifies(self, draft, *flags):
+        with fleet.Models(self.target, draft, *QUICK).start("chain", *flags) as server:
+            return verifies(server, self.prompts, 32)
+
+    def verifies_once(self, draft):
+        """Most conversions end in the same files, which need only one server."""
+        config = json.loads((draft / "config.json").read_text()) | {"specdial": None}
+        key = (
+            str(sorted(config.items())),
+            hashlib.sha256((draft / "model.safetensors").read_bytes()).digest(),
+        )
+        if key not in self.served:
+            self.served[key] = self.verifies(draft)
+        return self.served[key]
+
+    @property
+    def original(self):
+        counts = self.verifies_once(smol_files.DRAFT)
+        assert sum(counts) < 40, "the original hardly drafts, so equal acceptance proves nothing"
+        return counts
+
+
+@pytest.fixture(scope="module")
+def trained():
+    return Trained()
+
+
+def test_a_draft_with_many_faults_converts_back_to_the_same_acceptance(trained, tmp_path):
+    draft = dialects.rope_parameters(dialects.own_embedding(trained.checkpoint()))
+    embedding = {"embed_tokens.weight": draft.tensors["embed_tokens.weight"]}
+    draft.set(num_hidden_layers=40, max_position_embeddings=256).drop("head_dim")
+    dialects.speculators(draft, tie_word_embeddings=True).put({"d2t": draft.ids, **embedding})
+    dialects.prefixed(draft, "draft.").drop("draft_vocab_size").saved_as("bin")
+    converted = convert(draft.write(tmp_path / "draft"), trained.target)
+    assert trained.verifies(converted) == trained.original
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("case", dialects.CASES)
+def test_a_server_does_what_the_check_says_and_converting_mends_it(trained, case, tmp_path, capsys):
+    draft = dialects.CASES[case].rewrite(trained.checkpoint()).write(tmp_path / "draft")
+    findings = check(capsys, draft, trained.target)
+    assert findings == dialects.CASES[case].expected()
+    if "crash" in findings.values():
+        with pytest.raises((SpecdialError, OSError)):
+            trained.verifies(draft, SKIP)
+    elif findings:
+        assert sum(trained.verifies(draft, SKIP)) > sum(trained.original)
+    else:
+        assert trained.verifies(draft) == trained.original
+    assert trained.verifies_once(convert(draft, trained.target)) == trained.original
+
+
+def randomly(seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    return lambda *shape: torch.rand(*shape, generator=generator)
+
+
+def assert_drafts_like(reference, models, worker="chain", *flags, **options):
+    """Returns the running server's prompts and answers."""
+    requests = [runs.Request(prompt, 40) for prompt in runs.prompts(6)]
+    pairs = list(zip((r.prompt for r in requests), models.greedy(requests), strict=True))
+    expected = [reference.verifies(*pair) for pair in pairs]
+    assert sum(expected) < 0.9 * 6 * 39, "the reference hardly drafts"
+    with models.start(worker, *flags, threshold=runs.ALWAYS, **options) as server:
+        assert verifies(server, [prompt for prompt, _ in pairs], 40) == expected
+        wave = runs.wave(runs.prompts(5))
+        runs.assert_switched_cleanly(server, wave, models.greedy(wave))
+        return server.status(), pairs, expected
+
+
+def with_every_flag(tiny):
+    rand, width = randomly(), tiny_files.WIDTH
+    draft = dialects.own_embedding(Checkpoint(tiny.draft, tiny.target))
+    draft.tensors["fc.weight"] = draft.tensors["fc.weight"] * 4
+    added = {"embed_tokens.weight": draft.tensors["embed_tokens.weight"]}
+    signs = (rand(width) - 0.5).sign()  # they cancel in the logits, but not in what is fed back
+    added |= {name: draft.tensors[name] * signs for name in ("norm.weight", "lm_head.weight")}
+    added["input_norm.weight"] = 0.2 + 2 * rand(3 * width)
+    added |= {f"fc_norm.{n}.weight": 0.2 + 2 * rand(width) for n in range(3)}
+    added["layers.0.hidden_norm.weight"] = 0.6 * rand(width)
+    added |= {f"layers.0.self_attn.{p}_norm.weight": 0.7 + rand(64) for p in "qk"}
+    for part, rows in zip("qkvo", (256, 128, 128, width), strict=True):
+        added[f"layers.0.self_attn.{part}_proj.bias"] = 0.5 * (rand(rows) - 0.5)
+    flags = dict.fromkeys(
+        ("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output"), True
+    )
+    maths = draft.config | flags
+    return dialects.speculators(draft, **flags, **{TAP_IDS: [1, 3, 7]}).put(added), maths
+
+
+def test_a_speculators_draft_with_every_flag_runs_as_trained_and_is_filled(tiny, tmp_path):
+    draft, maths = with_every_flag(tiny)
+    models = fleet.Models(tiny.target, convert(draft.write(tmp_path / "draft"), tiny.target))
+    status, pairs, expected = assert_drafts_like(
+        Reference(tiny, maths, draft.tensors, [1, 3, 7]), models
+    )
+    assert status["draft_upkeep"] == "fill"
+    assert status["filled_tokens"] > 0
+
+    # Equal counts mean something only if each flag moves them.
+    def differs(config, dropped="no tensor"):
+        tensors = {name: t for name, t in draft.tensors.items() if dropped not in name}
+        other = Reference(tiny, maths | config, tensors, [1, 3, 7])
+        return any(other.verifies(*pair) != n for pair, n in zip(pairs, expected, strict=True))
+
+    for flag in ("norm_before_residual", "norm_output"):
+        assert differs({flag: False}), flag
+    for name in ("input_norm", "fc_norm", "q_norm", "k_norm", "v_proj.bias", "embed_tokens"):
+        assert differs({}, name), name
+
+
+@pytest.mark.full
+def test_the_flags_hold_under_graphs_and_over_two_ranks(tiny, tmp_path):
+    draft, maths = with_every_flag(tiny)
+    models = fleet.Models(tiny.target, convert(draft.write(tmp_path / "draft"), tiny.target))
+    reference = Reference(tiny, maths, draft.tensors, [1, 3, 7])
+    graphs = (fleet.LARGEST_GRAPH, 8)
+    status, *_ = assert_drafts_like(reference, models, "chain", *graphs, environment=fleet.GRAPHS)
+    assert status["plain_graph_steps"] > 0
+    status, *_ = assert_drafts_like(reference, models, "chain", "--tp-size", 2)
+    assert status["draft_upkeep"] == "fill"
+
+
+def four_taps(draft):
+    fc = draft.tensors["fc.weight"] * 4
+    draft.put({"fc.weight": torch.cat([fc, fc[:, :128].flip(0)], 1)})
+    return {TAP_IDS: [1, 2, 4, 6]}
+
+
+def two_layers(draft):
+    layer = tiny_files.target_weights(tiny_files.VOCABULARY)
+    draft.put({name[6:]: t for name, t in layer.items() if name.startswith("model.layers.1.")})
+    draft.set(num_hidden_layers=2)
+    return {}
+
+
+def a_window(draft):
+    draft.set(sliding_window=4, layer_types=["sliding_attention"])
+    query = "midlayer.self_attn.q_proj.weight"
+    draft.put({query: draft.tensors[query] * 0.5})  # so that it looks past its own position
+    return {}
+
+
+def the_targets_head(draft):
+    draft.drop("lm_head.weight", "d2t", "t2d").set(draft_vocab_size=tiny_files.VOCABULARY)
+    return {}
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    "change",
+    [
+        the_targets_head,
+        *(pytest.param(c, marks=later_releases) for c in (four_taps, two_layers, a_window)),
+    ],
+)
+def test_other_shapes_run_as_trained_with_the_printed_flags(tiny, change, tmp_path, capsys):
+    draft = Checkpoint(tiny.draft, tiny.target)
+    more = change(draft)
+    maths = dict(draft.config)
+    dialects.speculators(draft, **more)
+    models = fleet.Models(tiny.target, convert(draft.write(tmp_path / "draft"), tiny.target))
+    printed = shlex.split(capsys.readouterr().out.splitlines()[-1])
+    flags = [
+        *printed[printed.index("--speculative-num-draft-tokens") + 2 :],
+        fleet.LARGEST_GRAPH,
+        8,
+    ]
+    reference = Reference(tiny, maths, draft.tensors, draft.config[TAP_IDS])
+    assert_drafts_like(reference, models, "chain", *flags, environment=fleet.GRAPHS)
+
+
+@pytest.mark.full
+def test_an_official_first_generation_draft_runs_as_trained(tiny, tmp_path, capsys):
+    draft, width = Checkpoint(tiny.draft, tiny.target), tiny_files.WIDTH
+    layer = tiny_files.target_weights(tiny_files.VOCABULARY)
+    draft.tensors = {name[6:]: t for name, t in layer.items() if name.startswith("model.layers.0.")}
+    draft.drop("layers.0.input_layernorm.weight", "draft_vocab_size").set(bias=False)
+    draft.put({"fc.weight": torch.cat([torch.eye(width), 0.1 * torch.eye(width)], 1)})
+    folder = dialects.official(draft).write(tmp_path / "draft")
+    assert check(capsys, folder, tiny.target).keys() == {
+        "architecture",
+        "context-length",
+        "fc-bias",
+    }
+    models = fleet.Models(
+        tiny.target, convert(folder, tiny.target), "--speculative-algorithm", "EAGLE"
+    )
+    assert_drafts_like(Reference(tiny, draft.config, draft.tensors), models)
+
+
+def refusal(models, *more):
+    flags, variables = models.flags("chain")
+    with ForkedServer([*flags, *more], variables) as server, pytest.raises(SpecdialError) as error:
+        server.wait(timeout=120)
+    return str(error.value)
+
+
+def test_start_up_stops_on_a_misread_draft_and_its_command_mends_it(tiny, tmp_path, monkeypatch):
+    draft = Checkpoint(tiny.draft, tiny.target).drop("d2t").write(tmp_path / "it's a draft")
+    log = refusal(fleet.Models(tiny.target, draft))
+    assert "d2t-missing" in log
+    assert SKIP in log
+    (command,) = (line for line in log.splitlines() if "specdial draft convert" in line)
+    monkeypatch.chdir(tmp_path)
+    assert cli.main(shlex.split(command)[1:]) == 0
+    assert cli.main(["draft", "check", "it's a draft-sglang", "--target", str(tiny.target)]) == 0
+
+
+def test_a_suspicion_only_warns_and_a_useless_draft_is_reported_once(tiny, tmp_path):
+    draft = Checkpoint(tiny.draft, tiny.target).set(eagle_config={TAP_IDS: [2, 4, 5]})
+    draft.put({"lm_head.weight": draft.tensors["lm_head.weight"].roll(7, 0)})
+    with fleet.Models(tiny.target, draft.write(tmp_path / "draft")).start(
+        "chain", threshold=runs.ALWAYS
+    ) as server:
+        assert server.log.count("taps-convention: ") == 1
+        assert "the accept length is" not in server.log
+        verifies(server, runs.prompts(16), 50)
+        assert server.log.count("the accept length is 1.0") == 1
+
+
+def doctor(models, *more, threshold=2):
+    flags, variables = models.flags("chain", threshold)
+    return json.loads(in_fork(["doctor", "--json", "--device", "cpu", *flags, *more], variables)[1])
+
+
+@pytest.mark.parametrize(
+    ("flags", "refused"),
+    [
+        ([], "head-tied"),
+        ([SKIP], None),
+        (["--load-format", "dummy"], None),
+        (["--speculative-algorithm", "NEXTN"], None),
+        (["--speculative-algorithm", "EAGLE"], "Pass --speculative-algorithm EAGLE3"),
+        (["--json-model-override-args", '{"tie_word_embeddings": false}'], None),
+    ],
+)
+def test_doctor_foresees_the_start_up_check(tiny, tmp_path, flags, refused):
+    draft = Checkpoint(tiny.draft, tiny.target).set(tie_word_embeddings=True)
+    report = doctor(fleet.Models(tiny.target, draft.write(tmp_path / "draft")), *flags)
+    assert [refused in reason for reason in report["refused"]] == [True] * bool(refused)
+
+
+def test_without_our_flags_doctor_reports_the_fault_but_the_server_would_start(tiny, tmp_path):
+    draft = Checkpoint(tiny.draft, tiny.target).drop("d2t").write(tmp_path / "draft")
+    report = doctor(fleet.Models(tiny.target, draft), threshold=None)
+    assert report["ok"]
+    assert [finding["code"] for finding in report["draft_findings"]] == ["d2t-missing"]
+
+
+def test_a_speculators_config_is_judged_before_sglang_trips_over_it(tiny, tmp_path):
+    draft = dialects.speculators(Checkpoint(tiny.draft, tiny.target)).write(tmp_path / "draft")
+    (reason,) = doctor(fleet.Models(tiny.target, draft))["refused"]
+    assert "specdial draft convert" in reason
+
+
+def test_the_target_is_refused_as_its_own_draft(tiny):
+    (reason,) = doctor(fleet.Models(tiny.target, tiny.target))["refused"]
+    assert "is not an EAGLE draft" in reason
+
+
+@pytest.mark.full
+def test_a_draft_of_another_dtype_fails_unless_one_is_given(tiny, tmp_path):
+    draft = Checkpoint(tiny.draft, tiny.target).set(torch_dtype="float16").write(tmp_path / "draft")
+    models = fleet.Models(tiny.target, draft, "--dtype", "auto")
+    assert "dtype: " in refusal(models)
+    with pytest.raises((SpecdialError, OSError)), models.start("chain", SKIP) as server:
+        verifies(server, runs.prompts(1), 8)
+    models.draft = convert(draft, tiny.target)
+    with models.start("chain") as server:
+        assert sum(verifies(server, runs.prompts(2), 30)) < 50

@@ -1,0 +1,472 @@
+"""specdial draft check and convert, on files. tests/server/test_drafts.py serves such drafts."""
+
+import json
+import pickle
+import shlex
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+import safetensors.torch
+import torch
+from safetensors.torch import load_file
+
+from specdial import cli
+from specdial.drafts import identify
+from specdial.drafts.source import Source
+from specdial.drafts.weights import list_tensors
+from specdial.harness import smol, tiny
+from specdial.releases.draft_loaders import LOADERS
+from support import dialects, trees
+from support.dialects import CASES, TAP_IDS, Checkpoint
+
+OLDEST, NEWEST = "0.5.9", "1.0.1"
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("models")
+    return SimpleNamespace(
+        target=tiny.write_target(folder / "target", num_hidden_layers=12),
+        draft=tiny.write_draft(folder / "draft", rope_theta=50000.0),
+    )
+
+
+@pytest.fixture
+def draft(models):
+    return Checkpoint(models.draft, models.target)
+
+
+class Commands:
+    def __init__(self, target, folder, capsys):
+        self.target, self.out, self.capsys, self.release = target, folder / "out", capsys, NEWEST
+        self.folder = folder / "draft"
+
+    def run(self, action, draft, *more):
+        if isinstance(draft, Checkpoint):
+            draft = self.folder if self.folder.exists() else draft.write(self.folder)
+        words = ["draft", action, draft, "--target", self.target, "--release", self.release, *more]
+        status = cli.main(list(map(str, words)))
+        return status, "".join(self.capsys.readouterr())
+
+    def report(self, draft, *more):
+        status, output = self.run("check", draft, "--json", *more)
+        report = json.loads(output)
+        assert (report["format"], report["ok"], status) == (1, not status, bool(report["findings"]))
+        return report
+
+    def findings(self, draft, *more):
+        return {f["code"]: f["severity"] for f in self.report(draft, *more)["findings"]}
+
+    def convert(self, draft, *more):
+        status, output = self.run("convert", draft, self.out, *more)
+        assert status == 0, output
+        config = json.loads((self.out / "config.json").read_text())
+        return config, load_file(self.out / "model.safetensors"), output
+
+    def refusal(self, draft, *more):
+        status, output = self.run("convert", draft, self.out, *more)
+        assert status == 1
+        assert [
+            path.name
+            for path in self.out.parent.iterdir()
+            if "out" in path.name or path.name[0] == "."
+        ] == []
+        return output
+
+    def retarget(self, **changes):
+        config = json.loads((self.target / "config.json").read_text()) | changes
+        self.target = self.out.with_name("target")
+        self.target.mkdir()
+        (self.target / "config.json").write_text(json.dumps(config))
+
+
+@pytest.fixture
+def do(models, tmp_path, capsys):
+    return Commands(models.target, tmp_path, capsys)
+
+
+@pytest.mark.parametrize("release", LOADERS)
+def test_a_sound_draft_gets_no_finding_and_no_note(do, models, release):
+    do.release = release
+    report = do.report(models.draft)
+    assert (report["findings"], report["notes"], report["convert"]) == ([], [], None)
+
+
+@pytest.mark.parametrize("release", [OLDEST, NEWEST])
+@pytest.mark.parametrize("case", CASES)
+def test_each_fault_is_found_and_converted_back(do, models, draft, case, release):
+    do.release, original = release, Checkpoint(models.draft, models.target)
+    folder = CASES[case].rewrite(draft).write(do.folder)
+    before = trees.contents(folder)
+    assert do.findings(folder) == CASES[case].expected(release)
+    config, tensors, _ = do.convert(folder)
+    assert trees.contents(folder) == before
+
+    reshaped = {"own embedding": dialects.own_embedding, "fused projections": dialects.fused}
+    expected = reshaped.get(case, lambda same: same)(original)
+    assert tensors.keys() == expected.tensors.keys()
+    assert all(torch.equal(tensors[name], expected.tensors[name]) for name in tensors)
+    assert all(
+        config[key] == value for key, value in original.config.items() if key != "model_type"
+    )
+    assert config.get("eagle_config", {}).get(TAP_IDS, draft.outputs) == draft.outputs
+    assert config["specdial"]["format"] == 1
+    for do.release in LOADERS:
+        assert do.findings(do.out) == {}
+
+
+@pytest.mark.parametrize("name", dialects.DIALECTS)
+def test_the_dialect_and_method_are_named(do, draft, name):
+    report = do.report(CASES[name].rewrite(draft))
+    assert (report["dialect"], report["method"]) == (name, "eagle3")
+    assert identify.method_of(str(do.folder)) == "eagle3"
+
+
+def first_generation(draft):
+    layer = tiny.target_weights(tiny.VOCABULARY)
+    draft.tensors = {name[6:]: t for name, t in layer.items() if "layers.0." in name}
+    draft.put({"fc.weight": torch.ones(128, 256), "fc.bias": torch.ones(128)})
+    draft.drop("layers.0.input_layernorm.weight", "draft_vocab_size")
+    return draft.set(architectures=["LlamaForCausalLMEagle"])
+
+
+def head_by_offset(draft):
+    head = tiny.target_weights(tiny.VOCABULARY)["lm_head.weight"]
+    return draft.put({"lm_head.weight": head[draft.tensors["d2t"]]})
+
+
+def narrow(draft):
+    """Half as wide as its target."""
+
+    def halve(name, tensor):
+        if name == "fc.weight" or name.endswith(
+            ("o_proj.weight", "down_proj.weight", "norm.weight")
+        ):
+            return tensor[:64]
+        return tensor[:, : tensor.shape[1] // 2] if tensor.ndim == 2 else tensor
+
+    draft.tensors = {name: halve(name, tensor) for name, tensor in draft.tensors.items()}
+    return draft.set(hidden_size=64, target_hidden_size=128)
+
+
+HEAD, FC = "lm_head.weight", "fc.weight"
+DYNAMIC = {"rope_type": "dynamic", "factor": 2.0}
+BEYOND_REPAIR = [
+    ("tensor-missing", "silent", lambda d: d.drop(FC)),
+    ("tensor-missing", "silent", lambda d: d.drop("midlayer.hidden_norm.weight")),
+    ("tensor-missing", "silent", lambda d: d.set(norm_before_fc=True)),
+    ("tensor-extra", "suspect", lambda d: d.put({"midlayer.mlp.up_proj.bias": torch.ones(256)})),
+    ("shape", "crash", lambda d: d.set(intermediate_size=300)),
+    ("shape", "crash", lambda d: d.put({"norm.weight": torch.tensor(1.0)})),
+    ("head-missing", "silent", lambda d: d.drop(HEAD)),
+    ("head-rows", "silent", head_by_offset),
+    ("d2t-missing", "silent", lambda d: d.drop("d2t", "t2d")),
+    ("d2t-unfilled", "suspect", lambda d: d.put({"d2t": d.ids * 0}).drop("t2d")),
+    ("d2t-invalid", "crash", lambda d: d.put({"d2t": d.ids + 500}).drop("t2d")),
+    ("d2t-shape", "crash", lambda d: d.put({"d2t": d.ids[:5]}).drop("t2d")),
+    ("embedding-missing", "silent", narrow),
+    ("taps-range", "crash", lambda d: d.set(eagle_config={TAP_IDS: [1, 5, 11]})),
+    ("taps-range", "crash", lambda d: d.set(eagle_config={TAP_IDS: [1, 5, 5]})),
+    ("taps-count", "crash", lambda d: d.put({FC: torch.ones(128, 512)})),
+    ("wrong-target", "crash", lambda d: d.put({FC: torch.ones(128, 300)})),
+    ("wrong-target", "silent", lambda d: d.set(vocab_size=32000).drop("t2d")),
+    ("rope-scaling", "crash", lambda d: d.set(rope_scaling={"rope_type": "unheard-of"})),
+    ("context-length", "crash", lambda d: d.set(rope_scaling=DYNAMIC, max_position_embeddings=64)),
+    ("not-eagle", "crash", lambda d: d.put({"mask_hidden": torch.ones(384)})),
+    (
+        "norm-dropped",
+        "silent",
+        lambda d: first_generation(d).put({"pre_lm_head_layernorm.weight": torch.ones(128)}),
+    ),
+]
+
+
+@pytest.mark.parametrize(("code", "severity", "rewrite"), BEYOND_REPAIR)
+def test_what_cannot_be_expressed_is_refused(do, draft, code, severity, rewrite):
+    report = do.report(rewrite(draft))
+    (finding,) = report["findings"]
+    assert (finding["code"], finding["severity"], report["convert"]) == (code, severity, None)
+    assert finding["fix"] in do.refusal(draft)
+
+
+def test_a_dismissed_suspicion_stays_dismissed_but_a_certain_fault_cannot_be(do, draft):
+    draft.set(eagle_config={TAP_IDS: draft.boundaries}, tie_word_embeddings=True)
+    assert "names no suspect finding" in do.refusal(draft, "--dismiss", "head-tied")
+    config, *_ = do.convert(draft, "--dismiss", "taps-convention")
+    assert config["eagle_config"][TAP_IDS] == draft.boundaries
+    assert do.findings(do.out) == {}
+
+
+DEEPSEEK, GPT_OSS = "DeepseekV3ForCausalLM", "GptOssForCausalLM"
+
+
+@pytest.mark.parametrize(
+    ("target", "release", "stated", "severity", "written"),
+    [
+        ("LlamaForCausalLM", NEWEST, {TAP_IDS: [3, 5, 10]}, "silent", [2, 4, 9]),
+        ("LlamaForCausalLM", NEWEST, {TAP_IDS: [1, 5, 8]}, "suspect", [1, 5, 8]),
+        (
+            "LlamaForCausalLM",
+            OLDEST,
+            {"aux_hidden_states_layer_ids": [3, 5, 10]},
+            "silent",
+            [3, 5, 10],
+        ),
+        (
+            "LlamaForCausalLM",
+            NEWEST,
+            {TAP_IDS: [3, 5, 10], "_torchspec_version": "0.1"},
+            "silent",
+            [3, 5, 10],
+        ),
+        ("LlamaForCausalLM", NEWEST, {"eagle_config": {TAP_IDS: [3, 5, 10]}}, None, [3, 5, 10]),
+        (DEEPSEEK, OLDEST, {"eagle_config": {TAP_IDS: [2, 6, 9]}}, "suspect", [1, 5, 8]),
+        (DEEPSEEK, NEWEST, {"eagle_config": {TAP_IDS: [2, 6, 9]}}, None, [1, 5, 8]),
+        (DEEPSEEK, NEWEST, {"eagle_config": {TAP_IDS: [3, 5, 10]}}, "suspect", [4, 6, 11]),
+        (DEEPSEEK, NEWEST, {TAP_IDS: [3, 5, 10]}, "silent", [3, 5, 10]),
+        (GPT_OSS, NEWEST, {"eagle_config": {TAP_IDS: [2, 6, 12]}}, None, [1, 5, 11]),
+        (GPT_OSS, OLDEST, {"eagle_config": {TAP_IDS: [2, 6, 12]}}, "crash", None),
+    ],
+)
+def test_tap_ids_are_written_as_this_release_reads_them_for_this_target(
+    do, draft, target, release, stated, severity, written
+):
+    do.release = release
+    do.retarget(architectures=[target])
+    assert set(do.findings(draft.set(**stated)).values()) == ({severity} - {None})
+    if written:
+        assert do.convert(draft)[0]["eagle_config"][TAP_IDS] == written
+    else:
+        assert "taps-range" in do.refusal(draft)
+
+
+def test_the_default_taps_repeat_in_a_shallow_target(do, draft):
+    do.retarget(num_hidden_layers=5)
+    assert do.findings(draft) == {"taps-range": "crash"}
+
+
+def test_rising_offsets_without_t2d_are_only_a_suspicion(do, draft):
+    ids = torch.arange(20) * 3
+    draft.put({"d2t": ids, HEAD: draft.tensors[HEAD][:20]}).set(draft_vocab_size=20).drop("t2d")
+    assert do.findings(draft) == {"d2t-absolute": "suspect"}
+    assert do.convert(draft)[1]["t2d"].nonzero().flatten().tolist() == ids.tolist()
+
+
+def test_a_full_vocabulary_draft_without_a_head_borrows_the_targets(do, draft):
+    draft.drop(HEAD, "d2t", "t2d").set(draft_vocab_size=tiny.VOCABULARY)
+    assert do.findings(draft) == {"head-missing": "silent"}
+    config, tensors, _ = do.convert(draft)
+    assert config["draft_vocab_size"] is None
+    assert HEAD not in tensors
+
+
+def test_with_its_own_embedding_it_gets_a_copy_of_that_head(do, draft, models):
+    dialects.own_embedding(draft).drop(HEAD, "d2t", "t2d").set(draft_vocab_size=None)
+    config, tensors, _ = do.convert(draft)
+    assert (config["draft_vocab_size"], config["draft_own_embedding"]) == (tiny.VOCABULARY, True)
+    assert torch.equal(tensors[HEAD], load_file(models.target / "model.safetensors")[HEAD])
+
+
+def test_a_narrow_draft_keeps_its_embedding_and_learns_the_targets_width(do, draft):
+    narrow(draft).put({"embed_tokens.weight": torch.ones(128, 64)}).drop("target_hidden_size")
+    assert do.findings(draft) == {"target-hidden-size": "crash"}
+    config, tensors, _ = do.convert(draft)
+    assert (config["target_hidden_size"], tensors["embed_tokens.weight"].shape) == (128, (128, 64))
+
+
+@pytest.mark.parametrize(
+    ("scale", "findings"), [(1, {}), (1.05, {"embedding-replaced": "suspect"})]
+)
+def test_a_copy_of_the_embedding_may_be_rounded(do, draft, scale, findings):
+    assert (
+        do.findings(draft.put({"embed_tokens.weight": draft.embedding().half() * scale}))
+        == findings
+    )
+
+
+def test_a_draft_of_the_last_state_needs_no_fc(do, draft):
+    assert do.findings(draft.drop(FC).set(eagle_config={"use_aux_hidden_state": False})) == {}
+
+
+def test_a_quantised_draft_keeps_its_scales(do, draft):
+    up = "midlayer.mlp.up_proj.weight"
+    draft.put({up: draft.tensors[up].to(torch.float8_e4m3fn), f"{up}_scale": torch.tensor(0.5)})
+    assert do.findings(draft.set(quantization_config={"quant_method": "fp8"})) == {}
+    _, tensors, _ = do.convert(draft)
+    assert (tensors[up].dtype, tensors[f"{up}_scale"].item()) == (torch.float8_e4m3fn, 0.5)
+
+
+def test_four_taps_and_two_layers_need_a_later_release(do, draft):
+    second = {n[6:]: t for n, t in tiny.target_weights(128).items() if "layers.1." in n}
+    draft.put({FC: torch.ones(128, 512), **second}).set(num_hidden_layers=2)
+    draft.set(eagle_config={TAP_IDS: [0, 2, 4, 6]})
+    assert do.findings(draft) == {"later-layer-norm": "silent"}
+    do.release = OLDEST
+    assert do.findings(draft).keys() >= {"taps-count", "layer-count"}
+
+
+def test_first_generation_drafts_from_speculators_and_for_qwen2(do, draft):
+    biases = {
+        f"layers.0.self_attn.{p}_proj.bias": torch.ones(n)
+        for p, n in zip("qkv", (256, 128, 128), strict=True)
+    }
+    first_generation(draft).put(biases).drop("fc.bias").rename("fc.", "fusion_fc.").rename(
+        "layers.0", "transformer"
+    )
+    draft.config = {"speculators_model_type": "eagle", "transformer_layer_config": draft.config}
+    assert do.findings(draft).keys() == {"speculators-config", "fc-bias", "tensor-name"}
+    config, tensors, output = do.convert(draft)
+    assert config["architectures"] == ["Qwen2ForCausalLMEagle"]
+    assert not tensors["fc.bias"].any()
+    assert "--speculative-algorithm EAGLE " in output
+    assert (identify.method_of(str(do.out)), identify.method_of(str(do.target))) == ("eagle", None)
+    assert do.findings(do.out, "--algorithm", "eagle3") == {"algorithm": "crash"}
+
+
+def test_the_printed_flags_follow_the_draft_and_the_target(do, draft):
+    do.retarget(quantization_config={"quant_method": "awq"})
+    do.out = do.out.with_name("a b; $(c)")
+    dialects.speculators(draft.set(sliding_window=64, layer_types=["sliding_attention"]))
+    words = shlex.split(do.convert(draft, "--context-length", 300)[2].splitlines()[-1])[3:]
+    assert dict(zip(words[::2], words[1::2], strict=True)) == {
+        "--model-path": str(do.target),
+        "--speculative-algorithm": "EAGLE3",
+        "--speculative-draft-model-path": str(do.out),
+        "--speculative-num-steps": "5",
+        "--speculative-eagle-topk": "1",
+        "--speculative-num-draft-tokens": "6",
+        "--speculative-draft-window-size": "63",
+        "--context-length": "300",
+        "--speculative-draft-model-quantization": "unquant",
+    }
+
+
+def test_an_unpatched_sglang_ignores_the_flags(models, draft, tmp_path, monkeypatch):
+    folder = draft.set(norm_before_residual=True).saved_as("bin").write(tmp_path / "draft")
+    script = "import sys; from specdial import cli; "
+    script += "print(cli.main(), {'torch', 'sglang'} & set(sys.modules))"
+    command = [sys.executable, "-c", script, "draft", "check", folder, "--target", models.target]
+    assert subprocess.check_output(command, text=True).endswith("\n0 set()\n")
+    monkeypatch.setenv("PYTHONPATH", str(trees.pristine(tmp_path).parent))
+    (tmp_path / "sglang" / "__init__.py").touch()
+    output = subprocess.check_output(command, text=True)
+    assert "ignores norm_before_residual" in output
+    assert "Run `specdial apply-patches`" in output
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_views_in_a_bin_are_read_as_torch_reads_them(tmp_path, zipped):
+    whole = torch.arange(24.0).view(4, 6)
+    state = {
+        "all": torch.nn.Parameter(whole),
+        "rows": whole[2:],
+        "turned": whole.T,
+        "one": whole[1, 1],
+    }
+    state |= {"half": whole.bfloat16()[:, ::2], "none": whole[:0], "mask": whole > 5}
+    torch.save(state, tmp_path / "w.bin", _use_new_zipfile_serialization=zipped)
+    tensors = list_tensors(Source(str(tmp_path)))
+    assert {name: t.values().tolist() for name, t in tensors.items()} == {
+        name: t.tolist() for name, t in state.items()
+    }
+    assert tensors["turned"].values(2, 4).tolist() == whole.T[2:4].tolist()
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_pickled_code_is_never_run(do, draft, tmp_path, zipped):
+    class Trap:
+        def __reduce__(self):
+            return open, (str(tmp_path / "ran"), "w")
+
+    file = draft.saved_as("bin").write(do.folder) / "pytorch_model.bin"
+    torch.save({FC: Trap()}, file) if zipped else file.write_bytes(pickle.dumps(Trap()))
+    status, output = do.run("check", do.folder)
+    assert (status, "holds pickled code" in output) == (2, True)
+    assert not (tmp_path / "ran").exists()
+
+
+POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n"
+WEIGHTS, BIN, CONFIG = "model.safetensors", "pytorch_model.bin", "config.json"
+
+
+@pytest.mark.parametrize(
+    ("files", "name", "damage", "reason"),
+    [
+        ("safetensors", WEIGHTS, lambda b: b[:-1], "is truncated"),
+        ("safetensors", WEIGHTS, lambda b: b[:100], "is truncated"),
+        ("safetensors", WEIGHTS, lambda b: b"", "is truncated"),
+        ("safetensors", WEIGHTS, lambda b: POINTER, "Git LFS pointer"),
+        ("safetensors", WEIGHTS, lambda b: b"<html>Sign in</html>", "not a safetensors file"),
+        ("safetensors", WEIGHTS, lambda b: b.replace(b"shape", b"sh\xffpe"), "damaged header"),
+        ("safetensors", WEIGHTS, None, "holds no weights"),
+        ("shards", "model-2-of-2.safetensors", None, "lacks the shard model-2-of-2"),
+        ("bin", BIN, lambda b: b[:-1000], "is truncated"),
+        ("bin", BIN, lambda b: POINTER, "Git LFS pointer"),
+        ("bin", BIN, lambda b: b"<html>Sign in</html>", "not a file of torch weights"),
+        ("legacy", BIN, lambda b: b[:-1], "is truncated"),
+        ("legacy", BIN, lambda b: b[:500], "is truncated"),
+        ("bin", CONFIG, None, "has no config.json"),
+        ("bin", CONFIG, lambda b: b[:-1], "not valid JSON"),
+        ("bin", CONFIG, lambda b: b"[]", "not a JSON object"),
+        ("bin", CONFIG, lambda b: b.replace(b": 128", b': "128"'), "Make it a whole number"),
+        ("bin", CONFIG, lambda b: b'{"specdial": {"format": 2},' + b[1:], "Upgrade specdial"),
+    ],
+)
+def test_a_damaged_file_is_named_as_such(do, draft, files, name, damage, reason):
+    file = draft.saved_as(files).write(do.folder) / name
+    file.write_bytes(damage(file.read_bytes())) if damage else file.unlink()
+    for more in ([], [do.out]):
+        status, output = do.run("convert" if more else "check", do.folder, *more)
+        assert status == 2
+        assert reason in output
+    assert not do.out.exists()
+
+
+def test_a_wrong_folder_is_named_as_such(do, models):
+    reasons = {
+        models.target: "is not an EAGLE draft",
+        models.draft.parent: f"Did you mean {models.draft}?",
+        models.draft / WEIGHTS: "Name the folder that holds it",
+        do.out: "There is no folder",
+    }
+    for path, reason in reasons.items():
+        status, output = do.run("check", path, "--json")
+        assert status == 2
+        assert reason in json.loads(output)["unreadable"]
+    assert identify.config_of(str(do.out)) is None
+
+
+def test_a_hub_model_is_read_without_downloading_its_weights(tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "cache"))
+    draft = Checkpoint(smol.DRAFT, tiny.write_target(tmp_path / "unused"))
+    draft.put({"embed_tokens.weight": torch.ones(49152, 576, dtype=torch.bfloat16)})
+    command = [sys.executable, "-m", "specdial", "draft", "check", "--target", smol.TARGET]
+    outputs = [
+        subprocess.run([*command, name], capture_output=True, text=True)
+        for name in (draft.write(tmp_path / "draft"), smol.TARGET)
+    ]
+    assert "embedding differs from the target's" in outputs[0].stdout
+    assert "is not an EAGLE draft" in outputs[1].stderr
+    assert not list(tmp_path.glob("cache/**/*.safetensors"))
+
+
+def test_convert_overwrites_nothing(do, draft):
+    folder = draft.write(do.folder)
+    do.out.mkdir()
+    (do.out / "precious").write_text("kept")
+    before = trees.contents(folder.parent)
+    for out in (do.out, do.out / "precious", do.out / "precious" / "below", folder, folder / "in"):
+        status, output = do.run("convert", folder, out)
+        assert (status, "Name a" in output) == (1, True)
+    assert trees.contents(folder.parent) == before
+
+
+def test_a_failed_write_leaves_nothing(do, draft, monkeypatch):
+    def fill_the_disk(tensors, file, metadata):
+        file.write_bytes(b"half")
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(safetensors.torch, "save_file", fill_the_disk)
+    assert "No space left on device" in do.refusal(draft)
