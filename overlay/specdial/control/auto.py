@@ -21,8 +21,10 @@ PLAN_EVERY = 8  # decode steps
 EXPLORING = 0.016  # of decode time; the rest of 2% covers errors in a trial's estimated cost
 SAVING_STEPS = 3000  # unspent credit lasts about this long
 PATIENCE = 120  # steps without a trial, after which one may use the credit that is held back
-# A trial may be paid for later: by one step for each LOAN of gain that it promises, up to LOANS.
+# A trial may be paid for later. It can borrow a step for each LOAN of gain that it promises, and
+# the debt stays within LOANS average steps.
 LOAN, LOANS = 0.015, 8
+REPAID = 0.2  # of new credit, so that trials go on meanwhile
 # A plan has one depth for each range of batch sizes. These are the ranges' upper ends.
 SIZES = sorted({round(2 ** (quarter / 4)) for quarter in range(41)} | {48})
 
@@ -65,6 +67,8 @@ class Planner:
         self.requests, self.context = 1, 256.0
         self.credit = 0.0  # seconds that may go into trials
         self.savings = 0.0  # the most that credit can be
+        self.debt = 0.0  # seconds of trials that are not paid for yet
+        self.saved_steps = 0.0  # that the savings come from
         self.untried = 0  # steps since the last trial
         self.catch_up, self.behind = CatchUpCost(), 0  # tokens that a draft model has missed
         lower_ends = [1, *(size + 1 for size in SIZES[:-1])]
@@ -78,8 +82,7 @@ class Planner:
         if passes := [timing for timing in timings if timing.depth == CATCH_UP]:
             timings = [timing for timing in timings if timing.depth != CATCH_UP]
             self.catch_up.learn(passes)
-            spent = sum(timing.seconds for timing in passes)
-            self.credit = max(self.credit - spent, min(self.credit, 0))
+            self.credit = max(self.credit - sum(timing.seconds for timing in passes), 0)
         self.costs.learn(timings)
         self.yields.learn(tally, steps)
         if timings:
@@ -90,7 +93,10 @@ class Planner:
             typical = sorted(timing.seconds for timing in timings)[(len(timings) - 1) // 2]
             earned = EXPLORING * typical * steps
             self.savings = self.savings * (1 - steps / SAVING_STEPS) + earned
-            self.credit = min(self.credit + earned, self.savings)
+            self.saved_steps = self.saved_steps * (1 - steps / SAVING_STEPS) + steps
+            repaid = min(self.debt, REPAID * earned)
+            self.credit = min(self.credit + earned - repaid, self.savings)
+            self.debt -= repaid
 
     def _estimate(self) -> None:
         self._log_seconds = self.costs.log_seconds(self._interpolation, self.context)
@@ -119,7 +125,8 @@ class Planner:
         """The depth that is most worth trying, once there is credit for it; otherwise -1."""
         column = _range(self.requests)
         seconds, rates = np.exp(self._log_seconds[:, column]).tolist(), self._log_rates[:, column]
-        if not self.savings or self.credit < (1 - LOANS) * max(seconds):
+        most = LOANS * self.savings / EXPLORING / max(self.saved_steps, 1)
+        if self.credit + max(most - self.debt, 0) < min(seconds):
             return -1
         hopeful = np.log(self.yields.tokens(self.depths, optimism=1)) - self._log_tokens
         worth = [0.0] * len(self.depths)
@@ -138,12 +145,13 @@ class Planner:
         value = worth[row] * seconds[best]
         reserve = 0 if value > 0.002 or self.untried >= PATIENCE else self.savings / 2
         # So a new server learns fast, and a trial that goes well is followed up at once.
-        reserve -= min(value / LOAN, LOANS) * seconds[row]
+        loan = max(min(value / LOAN * seconds[row], most) - self.debt, 0)
         if row:  # a draft model must catch up first
             reserve += self.behind * self.catch_up.of_a_token(seconds[0])
-        if value < 1e-5 or self.credit < seconds[row] + reserve:
+        if value < 1e-5 or self.credit + loan < seconds[row] + reserve:
             return -1
-        self.credit, self.untried = self.credit - seconds[row], 0
+        self.debt += max(seconds[row] - self.credit, 0)
+        self.credit, self.untried = max(self.credit - seconds[row], 0), 0
         return self.depths[row]
 
 
