@@ -89,9 +89,8 @@ def trained():
 
 def test_a_draft_with_many_faults_converts_back_to_the_same_acceptance(trained, tmp_path):
     draft = dialects.rope_parameters(dialects.own_embedding(trained.checkpoint()))
-    embedding = {"embed_tokens.weight": draft.tensors["embed_tokens.weight"]}
     draft.set(num_hidden_layers=40, max_position_embeddings=256).drop("head_dim")
-    dialects.speculators(draft, tie_word_embeddings=True).put({"d2t": draft.ids, **embedding})
+    dialects.speculators(draft, tie_word_embeddings=True).put({"d2t": draft.ids})
     dialects.prefixed(draft, "draft.").drop("draft_vocab_size").saved_as("bin")
     converted = convert(draft.write(tmp_path / "draft"), trained.target)
     assert trained.verifies(converted) == trained.original
@@ -119,7 +118,7 @@ def randomly(seed=0):
 
 
 def assert_drafts_like(reference, models, worker="chain", *flags, **options):
-    """Returns the running server's prompts and answers."""
+    """Returns the server's status, the prompts with their answers, and the verifies of each."""
     requests = [runs.Request(prompt, 40) for prompt in runs.prompts(6)]
     pairs = list(zip((r.prompt for r in requests), models.greedy(requests), strict=True))
     expected = [reference.verifies(*pair) for pair in pairs]
@@ -135,9 +134,8 @@ def with_every_flag(tiny):
     rand, width = randomly(), tiny_files.WIDTH
     draft = dialects.own_embedding(Checkpoint(tiny.draft, tiny.target))
     draft.tensors["fc.weight"] = draft.tensors["fc.weight"] * 4
-    added = {"embed_tokens.weight": draft.tensors["embed_tokens.weight"]}
     signs = (rand(width) - 0.5).sign()  # they cancel in the logits, but not in what is fed back
-    added |= {name: draft.tensors[name] * signs for name in ("norm.weight", "lm_head.weight")}
+    added = {name: draft.tensors[name] * signs for name in ("norm.weight", "lm_head.weight")}
     added["input_norm.weight"] = 0.2 + 2 * rand(3 * width)
     added |= {f"fc_norm.{n}.weight": 0.2 + 2 * rand(width) for n in range(3)}
     added["layers.0.hidden_norm.weight"] = 0.6 * rand(width)
@@ -209,11 +207,28 @@ def the_targets_head(draft):
     return {}
 
 
+def twice_as_wide(draft):
+    """Than its target. The new half is all zeros, which the norms' weights make up for."""
+
+    def widen(name, tensor):
+        if name.endswith("norm.weight"):
+            return tensor.repeat(2) / 2**0.5
+        if name.endswith(("fc.weight", "o_proj.weight", "down_proj.weight")):
+            return torch.cat([tensor, 0 * tensor])
+        halves = tensor.split(tiny_files.WIDTH, -1)
+        return torch.cat([part for half in halves for part in (half, 0 * half)], -1)
+
+    draft.put({"embed_tokens.weight": draft.embedding()}).set(hidden_size=2 * tiny_files.WIDTH)
+    draft.put({name: widen(name, t) for name, t in draft.tensors.items() if "weight" in name})
+    return {}
+
+
 @pytest.mark.full
 @pytest.mark.parametrize(
     "change",
     [
         the_targets_head,
+        twice_as_wide,
         *(pytest.param(c, marks=later_releases) for c in (four_taps, two_layers, a_window)),
     ],
 )
@@ -250,6 +265,35 @@ def test_an_official_first_generation_draft_runs_as_trained(tiny, tmp_path, caps
         tiny.target, convert(folder, tiny.target), "--speculative-algorithm", "EAGLE"
     )
     assert_drafts_like(Reference(tiny, draft.config, draft.tensors), models)
+
+
+BEYOND_REPAIR = {
+    "tensor-missing": lambda d: d.drop("midlayer.self_attn.o_proj.weight"),
+    "head-missing": lambda d: d.drop("lm_head.weight"),
+    "embedding-missing": lambda d: d.set(target_hidden_size=128, **twice_as_wide(d)).drop(
+        "embed_tokens.weight"
+    ),
+    "shape": lambda d: d.set(intermediate_size=512),
+    "taps-range": lambda d: d.set(eagle_config={TAP_IDS: [1, 3, 7]}),
+}
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("code", BEYOND_REPAIR)
+def test_a_fault_beyond_repair_has_the_stated_effect(tiny, code, tmp_path, capsys):
+    draft = BEYOND_REPAIR[code](Checkpoint(tiny.draft, tiny.target)).write(tmp_path / "draft")
+    ((found, severity),) = check(capsys, draft, tiny.target).items()
+    assert found == code
+
+    def accept_length():
+        with fleet.Models(tiny.target, draft, *QUICK).start("chain", SKIP) as server:
+            return 2 * 39 / sum(verifies(server, runs.prompts(2), 40))
+
+    if severity == "crash":
+        with pytest.raises((SpecdialError, OSError)):
+            accept_length()
+    else:
+        assert accept_length() < 1.15
 
 
 def refusal(models, *more):

@@ -95,7 +95,8 @@ def speculators(draft, **more):
         TAP_IDS: draft.boundaries,
         **more,
     }
-    return draft.rename("midlayer", "layers.0").put({"embed_tokens.weight": draft.embedding()})
+    draft.tensors.setdefault("embed_tokens.weight", draft.embedding())
+    return draft.rename("midlayer", "layers.0")
 
 
 def modelopt(draft):

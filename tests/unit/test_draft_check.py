@@ -5,15 +5,19 @@ import pickle
 import shlex
 import subprocess
 import sys
+import tempfile
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import safetensors.torch
 import torch
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 from specdial import cli
-from specdial.drafts import identify
+from specdial.drafts import configs, identify
 from specdial.drafts.source import Source
 from specdial.drafts.weights import list_tensors
 from specdial.harness import smol, tiny
@@ -174,6 +178,7 @@ BEYOND_REPAIR = [
     ("wrong-target", "silent", lambda d: d.set(vocab_size=32000).drop("t2d")),
     ("rope-scaling", "crash", lambda d: d.set(rope_scaling={"rope_type": "unheard-of"})),
     ("context-length", "crash", lambda d: d.set(rope_scaling=DYNAMIC, max_position_embeddings=64)),
+    ("activation", "crash", lambda d: d.set(hidden_act="gelu")),
     ("not-eagle", "crash", lambda d: d.put({"mask_hidden": torch.ones(384)})),
     (
         "norm-dropped",
@@ -316,7 +321,13 @@ def test_first_generation_drafts_from_speculators_and_for_qwen2(do, draft):
         "layers.0", "transformer"
     )
     draft.config = {"speculators_model_type": "eagle", "transformer_layer_config": draft.config}
-    assert do.findings(draft).keys() == {"speculators-config", "fc-bias", "tensor-name"}
+    draft.set(tie_word_embeddings=True)
+    assert do.findings(draft).keys() == {
+        "speculators-config",
+        "fc-bias",
+        "tensor-name",
+        "head-tied",
+    }
     config, tensors, output = do.convert(draft)
     assert config["architectures"] == ["Qwen2ForCausalLMEagle"]
     assert not tensors["fc.bias"].any()
@@ -422,6 +433,39 @@ def test_a_damaged_file_is_named_as_such(do, draft, files, name, damage, reason)
         assert status == 2
         assert reason in output
     assert not do.out.exists()
+
+
+KEYS = st.sampled_from(
+    [
+        *(key for _, keys, _ in configs.KINDS for key in keys),
+        *("speculators_config", "speculators_model_type", "quantization_config", "torch_dtype"),
+        *("mrope_section", "window", "tap_ids", "draft_own_embedding", "_torchspec_version"),
+    ]
+)
+VALUES = st.recursive(
+    st.sampled_from([None, True, False, -1, 0, 1, 4, 64, 128, 2.5, "", "dynamic", "eagle"]),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(KEYS, inner, max_size=2),
+    max_leaves=4,
+)
+SHAPES = st.none() | st.lists(st.sampled_from([0, 1, 120, 128]), max_size=2)
+
+
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(st.sampled_from(list(CASES)), st.dictionaries(KEYS, VALUES, max_size=2), st.data())
+def test_whatever_the_damage_the_printed_command_is_given_only_if_it_works(
+    do, models, case, changes, data
+):
+    draft = CASES[case].rewrite(Checkpoint(models.draft, models.target)).set(**changes)
+    names = st.sampled_from(sorted(draft.tensors))
+    for name, shape in data.draw(st.dictionaries(names, SHAPES, max_size=1)).items():
+        draft.drop(name) if shape is None else draft.put({name: torch.ones(shape)})
+    do.release = data.draw(st.sampled_from([OLDEST, NEWEST]))
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = draft.write(Path(scratch, "draft"))
+        status, output = do.run("check", folder)
+        promised = status == 0 or "To write a copy" in output
+        status, output = do.run("convert", folder, Path(scratch, "out"))
+        assert (status == 0) == promised == Path(scratch, "out").exists(), output
 
 
 def test_a_wrong_folder_is_named_as_such(do, models):

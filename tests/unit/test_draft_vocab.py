@@ -49,6 +49,7 @@ def test_an_english_draft_on_chinese_text_is_obvious(vocab):
     assert "cover 100.0%" in english
     assert "That is poor" in chinese
     assert "'。'" in chinese
+    assert any(f"part of {character!r}" in chinese for character in CHINESE)
 
 
 def test_built_tables_keep_the_most_frequent_tokens_and_the_end(vocab, tmp_path):

@@ -81,6 +81,7 @@ def _apply_rules(review: Review) -> None:
         identity.encoding,
         identity.model_class,
         identity.algorithm,
+        identity.activation,
         identity.precision,
         identity.quantisation,
     ):

@@ -1,6 +1,7 @@
 """Check an EAGLE draft against the installed SGLang, convert it, or work on its vocabulary."""
 
 import argparse
+import io
 import json
 import os
 import shlex
@@ -10,11 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from specdial.drafts import convert, report
+from specdial.drafts import convert, report, vocab
 from specdial.drafts.check import check
 from specdial.drafts.review import SUSPECT, Review, Serving
 from specdial.drafts.source import Source, UnreadableError
 from specdial.drafts.target import Target
+from specdial.drafts.texts import read_texts
+from specdial.drafts.tokens import Counted
 from specdial.errors import SpecdialError
 from specdial.releases import draft_loaders
 
@@ -82,6 +85,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # tokens and paths may not fit the locale
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         return {"check": _check, "convert": _convert, "vocab": _vocab}[args.action](args)
     except UnreadableError as error:
@@ -90,6 +95,10 @@ def run(args: argparse.Namespace) -> int:
         else:
             print(f"specdial: {error}", file=sys.stderr)
         return UNREADABLE
+    except ModuleNotFoundError as error:
+        raise SpecdialError(
+            f"This needs {error.name}, which SGLang brings. Run it beside SGLang, or install that."
+        ) from error
 
 
 def _review(args: argparse.Namespace, algorithm: str | None, dismissed: list[str]) -> Review:
@@ -109,8 +118,6 @@ def _check(args: argparse.Namespace) -> int:
 
 
 def _convert(args: argparse.Namespace) -> int:
-    from specdial.drafts.vocab import read_tables
-
     if args.dismiss:
         suspects = [f.code for f in _review(args, None, []).findings if f.severity == SUSPECT]
         if others := [code for code in args.dismiss if code not in suspects]:
@@ -119,7 +126,7 @@ def _convert(args: argparse.Namespace) -> int:
                 f"It has {', '.join(suspects) or 'none'}."
             )
     review = _review(args, None, args.dismiss)
-    convert.convert(review, args.out, args.vocab and read_tables(args.vocab))
+    convert.convert(review, args.out, args.vocab and vocab.read_tables(args.vocab))
     print(f"Wrote {args.out} from {report.heading(review)}, for {review.sglang}.")
     for finding in review.findings:
         label = "assumed" if finding.severity == SUSPECT else "mended"
@@ -132,9 +139,6 @@ def _convert(args: argparse.Namespace) -> int:
 
 
 def _vocab(args: argparse.Namespace) -> int:
-    from specdial.drafts import vocab
-    from specdial.drafts.texts import read_texts
-
     if not (args.draft or args.out or args.size):
         raise SpecdialError("Give --draft to report its coverage, or --out to build d2t and t2d.")
     if args.out and os.path.lexists(args.out):
@@ -143,17 +147,16 @@ def _vocab(args: argparse.Namespace) -> int:
     if target.vocabulary is None:
         raise SpecdialError(f"The config of {target.name} has no vocab_size. Add it.")
     kept = {"draft": _draft_ids(args, target)} if args.draft else {}
-    tokens = vocab.Tokens(args.target)
-    counts = tokens.count(texts, target.vocabulary)
+    text = Counted(args.target, target.vocabulary, texts)
     if args.out or args.size:
         size = args.size or min(DEFAULT_SIZE, target.vocabulary)
-        kept["built"] = vocab.most_frequent(counts, size, tokens.ends)
+        kept["built"] = vocab.most_frequent(text, size)
     if args.out:
         vocab.write_tables(args.out, kept["built"], target.vocabulary)
 
-    result: dict[str, Any] = {"format": report.FORMAT, "tokens": int(counts.sum())}
-    result["distinct"] = int(np.count_nonzero(counts))
-    result |= {name: vocab.coverage(counts, ids, tokens, args.misses) for name, ids in kept.items()}
+    result: dict[str, Any] = {"format": report.FORMAT, "tokens": int(text.counts.sum())}
+    result["distinct"] = int(np.count_nonzero(text.counts))
+    result |= {name: vocab.coverage(text, ids, args.misses) for name, ids in kept.items()}
     print(json.dumps(result, indent=2) if args.json else _vocab_text(result, args.out))
     return SOUND
 

@@ -1,6 +1,7 @@
 """Turns a draft's config.json into one flat config whose values have the right types."""
 
 import copy
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -37,10 +38,14 @@ _SWITCHES = (
     "bias",
     "use_sliding_window",
 )
-_KINDS = (
-    ("a whole number above 0", _COUNTS, lambda v: type(v) is int and v > 0),
+KINDS = (
+    ("a whole number from 1 to 10^8", _COUNTS, lambda v: type(v) is int and 0 < v <= 10**8),
     ("a whole number", ("sliding_window",), lambda v: type(v) is int),
-    ("a number", ("rope_theta", "rms_norm_eps", "factor"), lambda v: type(v) in (int, float)),
+    (
+        "a number above 0",
+        ("rope_theta", "rms_norm_eps", "factor"),
+        lambda v: type(v) in (int, float) and 0 < v < math.inf,
+    ),
     ("true or false", _SWITCHES, lambda v: type(v) is bool),
     ("text", ("model_type", "rope_type", "type"), lambda v: type(v) is str),
     ("a list", ("architectures", "layer_types", "dismissed"), lambda v: type(v) is list),
@@ -100,7 +105,7 @@ def flatten(stored: Mapping[str, Any], place: str) -> dict[str, Any]:
 
 
 def _require_types(config: Mapping[str, Any], place: str) -> None:
-    for kind, keys, fits in _KINDS:
+    for kind, keys, fits in KINDS:
         for key in keys:
             value = config.get(key)
             if value is not None and not fits(value):

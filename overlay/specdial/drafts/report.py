@@ -17,7 +17,8 @@ def convert_command(review: Review) -> str | None:
     if not findings or not all(finding.repairable for finding in findings):
         return None
     draft = review.source.name
-    out = f"{Path(draft).expanduser().resolve().name}-sglang"
+    folder = Path(draft).expanduser().resolve()
+    out = f"{folder if Path.cwd().is_relative_to(folder) else folder.name}-sglang"
     words = ["specdial", "draft", "convert", *map(_as_argument, (draft, out))]
     words += ["--target", _as_argument(review.target.name)]
     if review.source.asked_revision:

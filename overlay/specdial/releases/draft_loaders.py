@@ -46,7 +46,7 @@ _RENAMES = {
     "aux_norm_mid": "fc_norm.1",
     "aux_norm_high": "fc_norm.2",
 }
-_DEEPSEEK = ("DeepseekV2", "DeepseekV3", "KimiK25", "GlmMoeDsa", "Glm4MoeLite", "MistralLarge3")
+_DEEPSEEK = ("DeepseekV2", "DeepseekV3", "KimiK25", "GlmMoeDsa", "MistralLarge")
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,7 @@ class Loader:
     def tapped(self, target_class: str, layers: int, ids: list[int]) -> list[int]:
         """The boundaries that a target captures for these nested ids."""
         as_given = self.guesses_taps and (
-            (target_class.startswith(_DEEPSEEK) and ids[0] != 1)
+            (target_class.startswith((*_DEEPSEEK, "Glm4MoeLite")) and ids[0] != 1)
             or (target_class.startswith("GptOss") and max(ids) == layers)
         )
         return sorted(ids if as_given else (index + 1 for index in ids))

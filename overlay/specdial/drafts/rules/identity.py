@@ -78,6 +78,12 @@ def algorithm(review: Review) -> None:
         )
 
 
+def activation(review: Review) -> None:
+    if (name := review.config.get("hidden_act", "silu")) != "silu":
+        problem = f"hidden_act is {name!r}, and SGLang's drafts have only silu."
+        review.found("activation", CRASH, problem, NO_START, "Correct it, or use another draft.")
+
+
 def precision(review: Review) -> None:
     """The draft is handed the target's states and embedding as they are."""
     config, wanted = review.config, review.target.dtype

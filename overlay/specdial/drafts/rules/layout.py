@@ -83,6 +83,10 @@ def first_generation(review: Review) -> None:
     config, tensors = review.config, review.tensors
     tensors.pop(HEAD, None)  # a copy of the target's, which SGLang uses
     review.ids = np.arange(config["vocab_size"])
+    if config.get("tie_word_embeddings"):
+        problem = "tie_word_embeddings is true, so SGLang cannot hand the draft the target's head."
+        review.found("head-tied", CRASH, problem, NO_START)
+    config["tie_word_embeddings"] = False
     if "fc.bias" not in tensors:
         problem = "The draft has no fc.bias, so SGLang leaves a random one there."
         review.found("fc-bias", SILENT, problem, WORSE)
@@ -154,8 +158,8 @@ def contents(review: Review) -> None:
 
 def names(review: Review) -> None:
     shared = review.width == review.target.width and not review.config.get(OWN_EMBEDDING)
-    if shared and review.target.embedding:
-        review.tensors.pop(EMBEDDING, None)
+    if shared and EMBEDDING in review.tensors and review.target.embedding:
+        del review.tensors[EMBEDDING]
     lost = [
         tensor.name
         for name, tensor in review.tensors.items()

@@ -20,6 +20,8 @@ def rotary(review: Review) -> None:
     config = review.config
     older = (config.get("rope_theta") or DEFAULT_BASE, config.get("rope_scaling") or None)
     base, scaling = older
+    if not (config.get("rope_theta") or config.get("rope_parameters")):
+        review.notes.append("There is no rope_theta, so the base is 10000 and not the target's.")
     if newer := config.pop("rope_parameters", None):
         base = newer.pop("rope_theta", None) or base
         if "partial_rotary_factor" in newer:

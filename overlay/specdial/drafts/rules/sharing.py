@@ -123,7 +123,8 @@ def _gap(own: Tensor, theirs: Tensor | None) -> float | None:
 def head(review: Review) -> None:
     config, rows = review.config, review.rows(HEAD)
     keyed, size = "draft_vocab_size" in config, config.get("draft_vocab_size")
-    if not keyed and not review.is_latent:
+    # With a tied head, SGLang does not replace a null before it sizes the graphs.
+    if not review.is_latent and size is None and (not keyed or config.get("tie_word_embeddings")):
         review.found("draft-vocab-size", CRASH, "The config has no draft_vocab_size.", NO_START)
     if not review.has("lm_head"):
         return _without_head(review, size)

@@ -54,7 +54,7 @@ def check(review: Review) -> None:
             f"The draft takes {len(taps)} of the target's states, and {review.sglang} always 3."
         )
         review.found("taps-count", CRASH, problem, NO_START, "Use SGLang 0.5.12.post1 or later.")
-    elif review.loader.general and config.get("num_aux_hidden_states") not in (None, len(taps)):
+    elif config.get("num_aux_hidden_states") not in (None, len(taps)):
         problem = (
             f"num_aux_hidden_states is {count(review)}, but the config leads to {len(taps)} taps."
         )
@@ -64,6 +64,11 @@ def check(review: Review) -> None:
     elif len(taps) * target.width == review.width and review.has("fc"):
         problem = "The taps are exactly as wide as the draft, so SGLang skips its fc."
         review.found("fc-skipped", SILENT, problem, WORSE, ASK_PUBLISHER)
+    elif taps != default_taps(target.layers) and not (
+        review.loader.general or review.loader.patched
+    ):
+        problem = f"{review.sglang} records its CUDA graphs with the default taps, not {taps}."
+        review.found("taps-ignored", SILENT, problem, WORSE, "Run `specdial apply-patches`.")
     if stated:
         ids = spelling or [tap - 1 for tap in taps]
         config["eagle_config"] = {**review.nested, TAP_IDS: ids}

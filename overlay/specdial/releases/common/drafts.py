@@ -35,6 +35,7 @@ def verdict(release: str, args: Any, target: Any) -> Verdict | None:
     def read_target() -> Target:
         config = {**target.hf_config.to_dict(), "text_config": target.hf_text_config.to_dict()}
         found = Target.of(args.model_path, args.revision, config)
+        found = replace(found, dtype=str(target.dtype).removeprefix("torch."))
         return found if args.context_length else replace(found, context=target.context_len)
 
     serving = Serving(
