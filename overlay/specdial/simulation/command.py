@@ -8,7 +8,8 @@ from statistics import fmean
 
 from specdial.simulation import traces
 from specdial.simulation.engine import World, recovery_steps, simulate
-from specdial.simulation.profiles import PROFILES, TABLES, Profile
+from specdial.simulation.measured import read_table
+from specdial.simulation.profiles import PROFILES, TABLES, Profile, Table
 
 ROW = "{:<22} {:<9} {:>6} {:>6} {:>7} {:>7} {:>6} {:>12} {:>11}"
 HEADER = (
@@ -45,6 +46,7 @@ def _share(text: str) -> float:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add, loads = parser.add_argument, parser.add_mutually_exclusive_group().add_argument
     add("--profile", nargs="+", choices=PROFILES, metavar="NAME", help=", ".join(PROFILES))
+    add("--bench", type=Path, metavar="FILE", help="fit a profile to a result of `specdial bench`")
     loads("--load", nargs="+", choices=traces.LOADS, help="default: all")
     loads("--trace", type=Path, help="a CSV file: seconds, and the requests running from then on")
     add("--seeds", type=_count, default=5, help="runs for each row (default: 5)")
@@ -80,16 +82,18 @@ def _recovery(profile: Profile, noise: float, seeds: range) -> str:
     return f"{profile.name:<22} after a drop {drop:>4}, after its return {back:>4}"
 
 
-def _fit_errors(profiles: list[Profile]) -> Iterator[str]:
+def _fit_errors(profiles: list[Profile], tables: list[Table]) -> Iterator[str]:
     names = {profile.name for profile in profiles}
-    for table in TABLES:
-        if table.shape.name in names:
+    for table in tables:
+        if table.shape.name in names and len(table.gains) > 2:
             errors = (f"{error:+.0%} at {size}" for size, error in table.held_out_errors().items())
             yield f"{table.shape.name:<22} {', '.join(errors)}"
 
 
 def run(args: argparse.Namespace) -> int:
-    profiles, seeds = [PROFILES[name] for name in args.profile or PROFILES], range(args.seeds)
+    measured, seeds = [read_table(args.bench)] if args.bench else [], range(args.seeds)
+    profiles = [PROFILES[name] for name in args.profile or (() if measured else PROFILES)]
+    profiles += [table.fit() if len(table.gains) > 2 else table.fit(1) for table in measured]
     recorded = traces.read_trace(args.trace) if args.trace else None
     if args.plot:
         from specdial.simulation.plot import draw
@@ -112,7 +116,7 @@ def run(args: argparse.Namespace) -> int:
     print("\nThe most steps that auto took to recover from a change of acceptance:")
     for profile in profiles:
         print(_recovery(profile, args.noise, seeds), flush=True)
-    if errors := list(_fit_errors(profiles)):
+    if errors := list(_fit_errors(profiles, [*TABLES, *measured])):
         print("\nError of the fitted speed-up, at batch sizes left out of the fit:")
         print(*errors, sep="\n")
     return 0

@@ -23,7 +23,8 @@ def _panel(axes: Any, profile: Profile, noise: float) -> None:
     axes.plot(SIZES, always, color="tab:red", label="always on")
     axes.plot(SIZES, oracle, color="black", linestyle=":", label="oracle")
     axes.plot(SIZES, auto, "o", color="tab:blue", markersize=4, label="auto")
-    axes.set(xscale="log", title=profile.name, xlabel="requests", ylim=(0, None))
+    axes.set_title(profile.name, parse_math=False)
+    axes.set(xscale="log", xlabel="requests", ylim=(0, None))
     axes.set_xticks(SIZES[::3], SIZES[::3])
 
 

@@ -1,0 +1,168 @@
+"""Host time that specdial's own code adds to a step, and the fill's torch operations.
+
+A real scheduler serves a tiny model on the CPU. A clock in it charges each moment to specdial, to
+the fill or to SGLang. Run it with the python that scripts/env prints.
+"""
+
+import argparse
+import functools
+import multiprocessing
+import runpy
+import statistics
+import sys
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from specdial import wrapping
+from specdial.control.auto import PLAN_EVERY
+from specdial.harness.client import greedy
+from specdial.harness.server import CPU_ENVIRONMENT, CPU_FLAGS, Server
+
+CASES = [(8, 128), (64, 128), (256, 128), (64, 1280)]  # requests and context
+MODES = {"off": 0, "on": 256, "auto": "auto"}
+STEPS, KEY = 44, "host-time"
+# What an off step calls in SGLang's place, and a plain server calls too.
+SGLANGS = {
+    "managers.tp_worker.TpModelWorker": ["forward_batch_generation"],
+    "managers.schedule_batch.ScheduleBatch": ["prepare_for_decode", "get_model_worker_batch"],
+    "managers.overlap_utils.FutureMap": ["publish"],
+}
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self.account, self.since = "sglang", time.perf_counter()
+        self.step: dict[str, float] = dict.fromkeys(("sglang", "ours", "fill"), 0.0)
+        self.steps: list[tuple[int, dict[str, float]]] = []
+        self.operations: Counter[str] = Counter()
+
+    def turn(self, account: str) -> str:
+        now, before = time.perf_counter(), self.account
+        self.step[before] += now - self.since
+        self.account, self.since = account, now
+        return before
+
+    def charged(self, account: str, function: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(function)
+        def run(*args: Any, **kwargs: Any) -> Any:
+            before = self.turn(account)
+            result = function(*args, **kwargs)
+            self.turn(before)
+            return result
+
+        return run
+
+    def next_step(self, stock: Any, switch: Any, load: Any, *rest: Any) -> Any:
+        self.steps.append((load.running, self.step))
+        self.step = dict.fromkeys(self.step, 0.0)
+        return stock(switch, load, *rest)
+
+    def report(self, stock: Any, switch: Any) -> Any:
+        steps, self.steps = self.steps, []
+        return {**stock(switch), "steps": steps, "operations": self.operations}
+
+    def count_once(self, stock: Any, filler: Any, *args: Any) -> Any:
+        if self.operations or not self.steps:
+            return stock(filler, *args)
+        from torch.utils._python_dispatch import TorchDispatchMode
+
+        counts = self.operations
+
+        class Counting(TorchDispatchMode):
+            def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kw: Any = None) -> Any:
+                counts["views" if op.is_view else "others"] += 1
+                return op(*args, **(kw or {}))
+
+        with Counting():
+            return stock(filler, *args)
+
+
+def serve() -> None:
+    """SGLang's launcher, with the clock. Its schedulers are forked, so that they have it too."""
+    ledger, wrap = Ledger(), wrapping.wrap
+
+    def timed_wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+        ours = "cpu" not in getattr(wrapper, "__module__", "").split(".")
+        if ours:
+            setattr(owner, name, ledger.charged("sglang", getattr(owner, name)))
+        wrap(owner, name, wrapper)
+        if ours:
+            setattr(owner, name, ledger.charged("ours", getattr(owner, name)))
+
+    def spare(module: Any, name: str, methods: list[str]) -> None:
+        owner = getattr(module, name)
+        for method in filter(functools.partial(hasattr, owner), methods):
+            setattr(owner, method, ledger.charged("sglang", getattr(owner, method)))
+
+    wrapping.wrap = timed_wrap
+    from specdial.runtime.parking import Filler
+    from specdial.runtime.switch import Switch
+
+    for path, methods in SGLANGS.items():
+        module, _, name = f"sglang.srt.{path}".rpartition(".")
+        wrapping.on_import(module)(functools.partial(spare, name=name, methods=methods))
+    wrap(Switch, "decode", ledger.next_step)
+    wrap(Switch, "status", ledger.report)
+    wrap(Filler, "write", ledger.count_once)
+    wrapping.replace(Filler, write=ledger.charged("fill", Filler.write))
+    multiprocessing.set_start_method("fork")
+    wrapping.replace(multiprocessing, set_start_method=lambda *_, **__: None)
+    runpy.run_module("sglang.launch_server", run_name="__main__")
+
+
+def microseconds(steps: list[dict[str, float]], account: str) -> float:
+    """The median over runs of steps, each of which has one round of auto's learning."""
+    starts = range(0, len(steps) - PLAN_EVERY + 1, PLAN_EVERY)
+    runs = (steps[start : start + PLAN_EVERY] for start in starts)
+    return 1e6 * statistics.median(statistics.fmean(s[account] for s in run) for run in runs)
+
+
+def measure(server: Server) -> None:
+    print("{release}, {worker}. Microseconds a step:".format(**server.status()))
+    print(f"{'requests':>8} {'context':>8}", *(f"{name:>6}" for name in (*MODES, "fill")))
+    for requests, context in CASES:
+        prompts, figures = [[3 + n % 100 for n in range(context)]] * requests, {}
+        server.generate(prompts[:1], greedy(1))
+        for mode, threshold in MODES.items():
+            server.set(speculative_disable_batch_threshold=threshold)
+            server.status()
+            server.generate(prompts, greedy(STEPS))
+            status = server.status()
+            steps = [step for running, step in status["steps"][2:] if running == requests]
+            figures[mode] = microseconds(steps, "ours")
+            figures.setdefault("fill", microseconds(steps, "fill"))
+        cells = (f"{figures[name]:6.0f}" for name in (*MODES, "fill"))
+        print(f"{requests:8} {context:8}", *cells, flush=True)
+    print("The fill: {others} torch operations, and {views} views.".format(**status["operations"]))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--no-overlap", action="store_true", help="picks v1 where there is one")
+    args = parser.parse_args()
+    from specdial.harness import smol, tiny
+
+    with tempfile.TemporaryDirectory() as folder:
+        both: dict[str, Any] = {
+            "max_position_embeddings": 2048,
+            "eagle_config": {"eagle_aux_hidden_state_layer_ids": [0, 1, 2]},
+        }
+        target = tiny.write_target(Path(folder, "target"), num_hidden_layers=4, **both)
+        flags = [*CPU_FLAGS, *smol.CHAIN, "--model-path", target, "--dtype", "float32"]
+        flags += ["--speculative-draft-model-path", tiny.write_draft(Path(folder, "draft"), **both)]
+        flags += ["--speculative-disable-batch-threshold", 256, "--max-running-requests", 256]
+        flags += ["--max-total-tokens", 100_000, "--admin-api-key", KEY]
+        variables = {**CPU_ENVIRONMENT, "SGLANG_ENABLE_SPEC_V2": str(not args.no_overlap)}
+        flags += ["--disable-overlap-schedule"] * args.no_overlap
+        with Server(flags, variables, launcher=(sys.executable, __file__)) as server:
+            server.key = KEY
+            server.wait()
+            measure(server)
+
+
+if __name__ == "__main__":
+    serve() if "--model-path" in sys.argv else main()

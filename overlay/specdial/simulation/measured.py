@@ -1,0 +1,39 @@
+"""A profile that is fitted to a result of `specdial bench`."""
+
+from pathlib import Path
+
+from specdial.bench.results import Result
+from specdial.errors import SpecdialError
+from specdial.simulation.profiles import Profile, Table
+
+
+def read_table(path: Path) -> Table:
+    try:
+        from specdial.bench import summary
+    except ImportError as error:
+        raise SpecdialError(f"--bench needs {error.name}. Install specdial[bench].") from None
+    result = Result.read(path)
+    plain, gains, on = {}, {}, []
+    for (part, load), point in sorted(summary.points(result).items()):
+        never, always = summary.fixed_modes(point)
+        if part == "sweep" and never and always:
+            plain[load] = summary.mean_rate(point[never])
+            gains[load] = summary.mean_rate(point[always]) / plain[load]
+            on += point[always]
+    verifies = sum(burst["verifies"] for burst in on)
+    if len(gains) < 2 or not verifies:
+        raise SpecdialError(
+            f"{path} needs a sweep of two loads or more, with plain and always (or off and on)."
+        )
+    facts = result.variants.get(on[0]["variant"], {})
+    tokens = max(facts.get("num_draft_tokens") or 0, 2)
+    ngram = facts.get("algorithm") == "NGRAM"
+    shape = Profile(
+        path.stem,
+        *(0, 0, 0, 0, 0),
+        depth=tokens - 1 if ngram else facts.get("num_steps") or tokens - 1,
+        tokens=tokens,
+        topk=1 if ngram else facts.get("eagle_topk") or 1,
+        largest_batch=max(gains),
+    )
+    return Table(shape, 1 + sum(burst["accepted"] for burst in on) / verifies, gains, plain)

@@ -1,0 +1,181 @@
+"""`specdial bench` without a server: flags, windows, figures and files."""
+
+import json
+import math
+
+import pytest
+from scipy import stats
+
+from specdial import cli
+from specdial.bench import flags, summary, variants
+from specdial.bench.command import sample_prompts
+from specdial.bench.progress import Progress
+from specdial.bench.results import Result
+from specdial.bench.traffic import Stream
+from specdial.control.settings import Settings
+from specdial.errors import SpecdialError
+from specdial.simulation.measured import read_table
+from specdial.simulation.profiles import Profile, accept_length
+
+EAGLE = ["--model-path", "M", "--speculative-algorithm", "EAGLE3", "--speculative-num-steps=5"]
+SERVER = Profile("server", 10, 0.5, 4, 0.4, 0.6)
+
+
+def launches(arguments, names, notes=None):
+    planned = variants.plan(flags.parse(arguments), names, 64, [] if notes is None else notes)
+    return {name: launch for launch in planned for name in launch.variants}
+
+
+def write_result(path, loads=(1, 4, 16, 32, 64)):
+    """As if SERVER had been measured, on a machine whose speed changes from round to round."""
+    result = Result({"trace": [1, 64]}, complete=True)
+    facts = {"sglang": "$x_1$", "num_steps": 3, "num_draft_tokens": 4, "host_mib": 100}
+    result.variants = {"plain": facts, "always": facts}
+    for load in loads:
+        for index in range(10):
+            plain = load / SERVER.seconds(0, load, 512) * (0.9, 1 / 0.9)[index % 2]
+            for name, gain in (("plain", 1), ("always", SERVER.gain(load))):
+                drafts = round(1000 * (accept_length(0.6, 3) - 1))
+                place = {"part": "sweep", "load": load, "variant": name, "round": index}
+                figures = {"tpot_ms": [index], "ttft_ms": [], "verifies": 1000, "accepted": drafts}
+                result.bursts.append({**place, "rate": plain * gain, **figures})
+    result.claim(path)
+    result.save()
+    return path
+
+
+def test_plain_has_no_speculative_flag_wherever_it_came_from(tmp_path):
+    (tmp_path / "spec.json").write_text(
+        '{"method": "ngram", "num_speculative_tokens": 2, "disable_by_batch_size": 5}'
+    )
+    (tmp_path / "a.yaml").write_text(
+        f"\ufeffmodel-path: M\r\n\r\nspeculative_config: {tmp_path}/spec.json\r\ntp-size: 2\r\n"
+        "port: 1\r\ntrust-remote-code: true\r\nenable-metrics: false\r\n"
+    )
+    made = launches(["--config", f"{tmp_path}/a.yaml", "--tp-size", "4"], variants.STARTED)
+    assert " ".join(made["plain"].flags) == (
+        "--max-running-requests 64 --model-path M --tp-size 4 --trust-remote-code --sleep-on-idle"
+    )
+    assert json.loads(made["always"].flags[-1]) == {"method": "ngram", "num_speculative_tokens": 2}
+    assert made["threshold"].variants["threshold"] == variants.live(Settings(4))
+
+
+def test_the_switching_variants_share_a_server_unless_one_is_a_schedule():
+    made = launches(EAGLE, ["auto", "off", "on", "threshold"])
+    assert made["off"] is made["auto"] is made["on"] is made["threshold"]
+    assert made["on"].flags[-3:] == ["auto", "--speculative-max-batch-size", "64"]
+    made = launches([*EAGLE, "--speculative-batch-schedule", "4:4"], ["auto", "threshold"])
+    assert made["threshold"].flags[-2:] == ["--speculative-batch-schedule", "4:4"]
+    assert "--speculative-batch-schedule" not in made["auto"].flags
+
+
+def test_adaptive_copies_the_threshold_or_is_left_out_with_a_note():
+    names, notes = ["plain", "adaptive-zero"], []
+    assert list(launches([*EAGLE[:3], "NGRAM"], names, notes)) == ["plain"]
+    assert notes[0].startswith("adaptive-zero is left out")
+    if launch := launches(EAGLE, names).get("adaptive-zero"):
+        config = json.loads(launch.files["--speculative-adaptive-config"])
+        assert config == {"1": {"candidate_steps": [5]}, "9": {"candidate_steps": [0]}}
+
+
+def test_secrets_are_not_shown():
+    secret = ["--api-key=hush", "--ssl-keyfile-password", "hush", "--otlp", "https://a:hush@b"]
+    shown = flags.parse([*EAGLE, *secret, "--max-total-tokens", "99"]).shown()
+    assert "hush" not in shown
+    assert "--max-total-tokens 99" in shown
+
+
+def test_prompt_files_take_turns(tmp_path):
+    for name, count in (("a", 9), ("b", 2)):
+        (tmp_path / name).write_text("\n".join(f"{name}{n}" for n in range(count)))
+    drawn = sample_prompts([tmp_path / "a", tmp_path / "b"], 6)
+    assert "".join(prompt[0] for prompt in drawn) == "ababaa"
+    assert len(set(drawn)) == 6
+
+
+def test_a_step_counts_by_its_share_of_an_interval():
+    stream = Stream("a", times=[0, 1, 3], counts=[0, 1, 5])
+    assert (stream.tokens(1, 2), stream.tokens(-5, 9)) == (2, 5)
+
+
+def test_a_ratio_pairs_rounds_and_has_students_interval():
+    top, bottom = ([10, 22, 27, 50], [10, 20, 30])
+    found = summary.ratio(
+        *([{"round": n, "rate": rate} for n, rate in enumerate(rates)] for rates in (top, bottom))
+    )
+    logs = [0, math.log(1.1), math.log(0.9)]
+    expected = [math.exp(end) for end in stats.ttest_1samp(logs, 0).confidence_interval()]
+    assert (found["pairs"], found["ratio"]) == (3, pytest.approx(0.99 ** (1 / 3), abs=1e-4))
+    assert found["interval"] == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("gains", "autos", "ranks", "value"),
+    [
+        ({1: 2, 4: 1.2, 26: 1 / 1.2}, [], 1, "10"),
+        ({1: 2, 4: 1.2, 26: 1 / 1.2}, [], 2, "5"),
+        ({1: 2, 4: 1.2, 26: 1 / 1.2}, [1, 0.98, 1], 1, "auto"),
+        ({1: 2, 4: 1.2, 26: 1 / 1.2}, [1, 0.9, 1], 1, "10"),
+        ({1: 0.9, 8: 0.5}, [], 1, "0"),
+        ({1: 2, 8: 1.5}, [], 1, "8"),
+        ({1: 0.9, 8: 1.5}, [], 1, "auto"),
+    ],
+)
+def test_the_advice_follows_the_crossover(gains, autos, ranks, value):
+    assert summary.advice(gains, autos, ranks)[0].split()[1] == value
+
+
+def test_time_left_follows_what_each_kind_has_taken():
+    progress = Progress({"a": 1, "b": 5}, rounds=3)
+    progress.moment -= 2
+    progress.advance("a", "")
+    assert progress.seconds_left() == pytest.approx(2 * progress.spent["a"] + 15)
+
+
+def test_a_result_is_reported_and_plotted_and_nothing_is_overwritten(tmp_path, capsys):
+    path, plot = write_result(tmp_path / "a.json"), tmp_path / "a.svg"
+    crossing = max(load for load in range(1, 64) if SERVER.gain(load) > 1)
+    command = ["bench", "--report", str(path), "--plot", str(plot)]
+    assert cli.main(command) == 0
+    advised = int(capsys.readouterr().out.partition("batch-threshold ")[2].partition(":")[0])
+    assert advised == pytest.approx(crossing, abs=1)
+    assert "crossover" in plot.read_text()
+    assert "SGLang $x_1$" in plot.read_text()
+    assert cli.main(command) == 1
+    with pytest.raises(SpecdialError, match="exists"):
+        Result({}).claim(path)
+
+
+def test_a_simulators_profile_is_recovered_from_a_result(tmp_path):
+    table = read_table(write_result(tmp_path / "a.json"))
+    for name in ("base", "per_request", "drafting", "per_draft_token", "acceptance"):
+        assert getattr(table.fit(), name) == pytest.approx(getattr(SERVER, name), rel=0.01)
+    with pytest.raises(SpecdialError, match="two loads or more"):
+        read_table(write_result(tmp_path / "b.json", loads=[1]))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--model-path", "M"], "no speculation to compare"),
+        (EAGLE[2:], "--model-path"),
+        ([*EAGLE, "--speculative-disable-batch-threshold", "-1"], "whole number"),
+        ([*EAGLE, "--trace", "8", "2"], "quiet load and then a larger"),
+        ([*EAGLE, "--config", "missing.yaml"], "Cannot read missing.yaml"),
+        ([*EAGLE, "--out", "p.txt"], "p.txt exists"),
+        ([*EAGLE, "--parts", "hover", "--variants", "plain"], "nothing to run"),
+        (["--url", "ftp://127.0.0.1"], "must look like"),
+        (["--url", "127.0.0.1", "--variants", "plain"], "but no plain"),
+        (["--url", "127.0.0.1", "--cold"], "server in use"),
+        (["--report", "p.txt"], "not a result"),
+        (["--report", "new.json"], "has format 2"),
+    ],
+)
+def test_bad_input_is_named_and_leaves_no_file(tmp_path, monkeypatch, capsys, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    files = {"p.txt": "A prompt", "new.json": '{"format": 2}'}
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    assert cli.main(["bench", "--prompts", "p.txt", *arguments]) == 1
+    assert message in capsys.readouterr().err
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == files
