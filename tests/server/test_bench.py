@@ -1,0 +1,97 @@
+"""`specdial bench` on real servers with tiny models. No test here depends on a speed."""
+
+import json
+import os
+import signal
+
+import pytest
+
+from specdial import cli
+from specdial.bench import fleet as bench_fleet
+from specdial.bench import rounds
+from support import RELEASE
+from support.forked import KEY, ForkedServer
+
+PROMPTS = ["Count to ten", "Name three colours", "What is the sea?"]
+SHORT = ["--loads", 1, 4, "--pairs", 2, "--seconds", 0.05, "--trace-seconds", 0.2, "--warm-up", 0]
+# By default on one release, and under --full on all.
+pytestmark = [] if RELEASE == "0.5.23" else pytest.mark.full
+
+
+@pytest.fixture
+def bench(tmp_path, monkeypatch):
+    def run(*arguments):
+        (tmp_path / "p.txt").write_text("\n".join(PROMPTS))
+        out = tmp_path / "out.json"
+        files = ["--prompts", tmp_path / "p.txt", "--out", out, "--tokens", 32]
+        status = cli.main(["bench", *map(str, [*files, *SHORT, *arguments])])
+        return status, json.loads(out.read_text()) if out.exists() else None
+
+    monkeypatch.setattr(bench_fleet, "Server", ForkedServer)
+    return run
+
+
+def rows(result):
+    return {(row["part"], row["load"], row["variant"]): row for row in result["summary"]["rows"]}
+
+
+def test_each_variant_is_what_its_name_says(tiny, bench, tmp_path, capsys):
+    flags, _ = tiny.flags("chain", threshold=2)
+    names = ["--variants", "plain", "always", "threshold", "off"]
+    status, result = bench(*flags, *names, "--parts", "sweep", "trace", "hover", "resume")
+    assert (status, result["format"], result["complete"]) == (0, 1, True)
+    found = rows(result)
+    assert found["sweep", 1, "threshold"]["speculating"] == 1
+    assert found["sweep", 4, "threshold"]["speculating"] < 1
+    assert found["sweep", 1, "off"]["speculating"] == 0
+    assert found["sweep", 4, "plain"]["accept_length"] is None
+    assert 1 < found["sweep", 4, "always"]["accept_length"] <= 4
+    assert found["hover", 3, "threshold"]["switches"] >= 2
+    assert all(len(b["ttft_ms"]) == b["load"] for b in result["bursts"] if b["part"] == "sweep")
+    if len(result["groups"]) == 1:
+        ours, always = result["resume"]["on_cached_prefix"]
+        assert ours == always > 1
+    assert result["variants"]["plain"]["host_mib"] > 0
+    assert "Use --speculative-disable-batch-threshold" in capsys.readouterr().out
+    assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
+    assert not any(prompt in json.dumps(result) for prompt in PROMPTS)
+
+
+def test_a_running_server_gets_its_setting_back_after_a_signal(tiny, bench, monkeypatch, capsys):
+    server, stock = tiny.shared("overlap"), rounds.Rounds.burst
+
+    def burst(self, target, part, load, index):
+        if index:
+            os.kill(os.getpid(), signal.SIGTERM)
+        return stock(self, target, part, load, index)
+
+    assert bench("--url", server.url, "--admin-api-key", "wrong") == (1, None)
+    assert "--admin-api-key" in capsys.readouterr().err
+    monkeypatch.setattr(rounds.Rounds, "burst", burst)
+    threshold = server.status()["threshold"]
+    server.set(speculative_batch_schedule="2:3,3:1")
+    try:
+        status, result = bench("--url", server.url, "--admin-api-key", KEY)
+        assert server.status()["schedule"] == "2:3,3:1"
+    finally:
+        server.set(speculative_disable_batch_threshold=threshold)
+    assert (status, result["complete"]) == (130, False)
+    found = rows(result)
+    assert [found["sweep", 4, name]["speculating"] for name in ("off", "on")] == [0, 1]
+    assert {row["pairs"] for row in result["summary"]["ratios"]} == {1}
+    assert KEY not in json.dumps(result)
+    assert "cut short" in capsys.readouterr().out
+
+
+@pytest.mark.full
+def test_in_turn_with_adaptive_and_sglangs_own_generator(tiny, bench):
+    flags, _ = tiny.flags("chain", threshold=2)
+    names = ["--variants", "plain", "adaptive", "adaptive-zero"]
+    status, result = bench(*flags, *names, "--in-turn", "--cold", "--parts", "sweep", "cross-check")
+    assert status == 0
+    assert all(len(group) == 1 for group in result["groups"])
+    for name in names[1:]:
+        left_out = any(note.startswith(f"{name} is left out") for note in result["notes"])
+        assert left_out != (("sweep", 4, name) in rows(result))
+    assert result["cross_check"]["their_tpot_ms"] > 0
+    assert ("adaptive-zero" in result["variants"]) == (RELEASE in ("0.5.23", "1.0.1"))
