@@ -5,6 +5,7 @@ from collections import Counter
 import pytest
 from scipy import stats
 
+from support import fleet
 from support.runs import Flip, Request, prompts, run
 
 pytestmark = pytest.mark.proof
@@ -26,6 +27,11 @@ def exact(models, prefix=()):
         for prob, token in zip(probs, tokens.tolist(), strict=False)
         for answer, rest in exact(models, (*prefix, token)).items()
     }
+
+
+@pytest.fixture(params=fleet.EVERY_METHOD)
+def worker(request):
+    return request.param
 
 
 @pytest.fixture(scope="module")

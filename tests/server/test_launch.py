@@ -50,6 +50,7 @@ def test_sglang_serve_with_a_yaml_file_saved_on_windows(tiny, tmp_path):
     assert status["plain_steps"] >= 5
 
 
+@pytest.mark.full  # the offline example passes a keyword too
 def test_the_engine_takes_the_flag_as_a_keyword(tiny, tmp_path):
     script = tmp_path / "offline.py"
     script.write_text(ENGINE)

@@ -8,7 +8,7 @@ import openai
 import pytest
 
 from specdial.harness.client import greedy
-from support import HAS_V1, RELEASE, soak
+from support import HAS_V1, RELEASE, fleet, soak
 from support.runs import ALWAYS, Flip, Request, control, prompts, run
 from support.upstream import imported
 
@@ -21,6 +21,11 @@ SCHEMA = {
     "required": ["size", "ripe"],
     "additionalProperties": False,
 }
+
+
+@pytest.fixture(params=fleet.EVERY_METHOD)
+def worker(request):
+    return request.param
 
 
 @pytest.fixture

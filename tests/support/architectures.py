@@ -88,10 +88,11 @@ def eagle(folder, qwen=False):
     weights["fc.weight"] = torch.cat([torch.eye(tiny.WIDTH), of_the_state], dim=1)
     weights["fc.bias"] = 0.01 * torch.randn(tiny.WIDTH)
     if qwen:
-        kind = {"model_type": "qwen2"}
+        kind = {"model_type": "qwen2", "num_attention_heads": 2}  # it ignores head_dim
+        q, o = (f"layers.0.self_attn.{name}_proj.weight" for name in "qo")
+        weights[q], weights[o] = weights[q][: tiny.WIDTH], weights[o][:, : tiny.WIDTH].clone()
         for name in "qkv":
-            rows = len(weights[f"layers.0.self_attn.{name}_proj.weight"])
-            weights[f"layers.0.self_attn.{name}_proj.bias"] = 0.1 * torch.randn(rows)
+            weights[f"layers.0.self_attn.{name}_proj.bias"] = 0.1 * torch.randn(tiny.WIDTH)
     name = "Qwen2ForCausalLMEagle" if qwen else "LlamaForCausalLMEagle"
     config = {"architectures": [name], "num_hidden_layers": 1, **kind}
     draft = tiny.save(folder / "draft", config, weights)

@@ -112,3 +112,10 @@ def forced_retraction():
     from sglang.srt.managers import scheduler
 
     scheduler.TEST_RETRACT, scheduler.TEST_RETRACT_INTERVAL = True, 23
+
+
+def verify_without_its_mask():
+    """Not a fault: what FlashAttention does at a top-k of 1."""
+    from specdial.cpu import attention
+
+    wrap(attention, "verify_shape", lambda stock, *args: stock(*args[:-1], None))

@@ -2,6 +2,7 @@
 
 import functools
 
+import pytest
 import torch
 
 from specdial.harness import tiny
@@ -15,6 +16,9 @@ TREE = ["--speculative-eagle-topk", 4, "--speculative-num-draft-tokens", 8]
 WORKERS = {"chain": (CHAIN, False), "tree": (TREE, False), "overlap": (CHAIN, True)}
 if not HAS_V1:
     WORKERS["overlap-tree"] = (TREE, True)
+# The methods that are not EAGLE's, each on its release's default worker.
+OTHERS = {"ngram": not HAS_V1, "draft-model": RELEASE != "0.5.9"}
+EVERY_METHOD = [*WORKERS, *(pytest.param(name, marks=pytest.mark.full) for name in OTHERS)]
 
 LARGEST_GRAPH = "--cuda-graph-max-bs" if HAS_V1 else "--cuda-graph-max-bs-decode"
 GRAPHS = {"SPECDIAL_CPU_GRAPHS": "1"}
@@ -38,15 +42,20 @@ class Models:
         self.servers = {}
 
     def flags(self, worker="plain", threshold=THRESHOLD):
-        """A worker is in WORKERS, or plain or plain-overlap. No threshold is stock speculation."""
+        """A worker is in WORKERS or OTHERS, or plain or plain-overlap. No threshold is stock."""
         flags = ["--model-path", self.target, "--dtype", "float32", "--max-total-tokens", 4096]
-        overlap, variables = overlap_setting("overlap" in worker)
+        overlap, variables = overlap_setting(OTHERS.get(worker, "overlap" in worker))
         if worker in WORKERS:
             flags += ["--speculative-algorithm", "EAGLE3", "--speculative-num-steps", 3]
             flags += ["--speculative-draft-model-path", self.draft, *WORKERS[worker][0]]
-            if threshold is not None:
-                name = "batch-schedule" if ":" in str(threshold) else "disable-batch-threshold"
-                flags += [f"--speculative-{name}", threshold]
+        elif worker == "ngram":  # a tree, as SGLang's own flags give
+            flags += ["--speculative-algorithm", "NGRAM", "--speculative-num-draft-tokens", 6]
+        elif worker == "draft-model":
+            flags += ["--speculative-algorithm", "STANDALONE", "--speculative-num-steps", 3]
+            flags += ["--speculative-draft-model-path", self.draft.with_name("small"), *CHAIN]
+        if "plain" not in worker and threshold is not None:
+            name = "batch-schedule" if ":" in str(threshold) else "disable-batch-threshold"
+            flags += [f"--speculative-{name}", threshold]
         return [*flags, *overlap, *self.always], variables
 
     def start(self, worker="plain", *more, threshold=THRESHOLD, environment=None, fault=None):
@@ -72,7 +81,8 @@ class Models:
 
     def plain_like(self, worker):
         """Plain decoding with the same overlap setting, which decides when penalties count."""
-        return self.shared("plain-overlap" if WORKERS[worker][1] else "plain")
+        overlap = OTHERS[worker] if worker in OTHERS else WORKERS[worker][1]
+        return self.shared("plain-overlap" if overlap else "plain")
 
     def stop(self):
         for server in self.servers.values():
@@ -119,4 +129,5 @@ class Models:
 def tiny_models(folder, target=None, **both):
     """The keywords change both configs, and `target` only the target's."""
     target = tiny.write_target(folder / "target", **both, **(target or {}))
+    tiny.write_target(folder / "small", **{**both, "num_hidden_layers": 4})
     return Models(target, tiny.write_draft(folder / "draft", **both))

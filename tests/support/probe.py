@@ -141,6 +141,9 @@ class Probe:
     def timed_depths(self):
         return self.attached.switch.learner.planner.costs.seen
 
+    def tokens_timed_catching_up(self):
+        return self.attached.switch.learner.planner.catch_up.tokens
+
     def seed(self, value):
         torch.manual_seed(value)
 

@@ -15,7 +15,7 @@ class Arrears(NamedTuple):
 
     behind: int
     ahead: int  # expected to be generated still
-    chunk: int  # the most that one step catches up
+    chunk: int  # the most that a step can catch up and still speculate
 
 
 class CatchUpCost:

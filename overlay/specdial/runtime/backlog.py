@@ -42,13 +42,15 @@ class Backlog:
                 req.specdial_whole = req.seqlen - 1
 
     def arrears(self, reqs: list[Any]) -> Arrears:
-        behind = ahead = 0
+        behind, ahead, budget = 0, 0, self._budget(reqs)
         for req in reqs:
+            done = len(req.output_ids)
             if getattr(req, "specdial_parked", False):
                 behind += max(req.seqlen - 2 - req.specdial_whole, 0)
-            done = len(req.output_ids)
+                # Until its prefill's result is in, the radix cache may swap stale slots in.
+                budget *= done > 0
             ahead += min(max(done, LEAST_AHEAD), req.sampling_params.max_new_tokens - done)
-        return Arrears(behind, ahead, self._budget(reqs))
+        return Arrears(behind, ahead, budget)
 
     def _budget(self, reqs: list[Any]) -> int:
         return max(self.chunk, 4 * len(reqs))  # every off step adds a token for each request
@@ -60,7 +62,7 @@ class Backlog:
         return any(start < end for _, start, end in self._gaps(batch))
 
     def _gaps(self, batch: Any) -> list[list[int]]:
-        """Each request's row of the table, first stale position and length. Waits for the device."""
+        """Each request's table row, first stale position and length. Waits for the device."""
         rows, lens = batch.req_pool_indices.long(), batch.seq_lens.long()
         slots = self.table[rows, : max(req.seqlen for req in batch.reqs)]
         whole = self.stale[slots.long()].logical_not().cumprod(1, dtype=torch.uint8).sum(1)

@@ -25,7 +25,9 @@ class LayerFill(ABC):
     def features(self, hidden: Tensor) -> Tensor:
         return hidden.clone()  # it may be a graph's output buffer
 
-    def write(self, features: Tensor, next_tokens: Tensor, positions: Tensor, slots: Tensor) -> None:
+    def write(
+        self, features: Tensor, next_tokens: Tensor, positions: Tensor, slots: Tensor
+    ) -> None:
         attention = self.layer.self_attn
         x = self.mixed(self.model.embed_tokens(next_tokens), features)
         if hasattr(attention, "attn_mqa"):

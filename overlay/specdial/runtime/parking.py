@@ -31,6 +31,8 @@ class Filler(ABC):
         self.why_no_fill: str | None = None
         # True after any fill, even of no rows, so that all ranks resume on the same step.
         self.any_parked = False
+        self._marked: list[Any] = []  # the last requests to be parked
+        self._no_proposal: tuple[Tensor, ...] = ()
 
     @abstractmethod
     def context(self) -> AbstractContextManager[None]:
@@ -109,7 +111,7 @@ class Filler(ABC):
             self.backlog.written(batch.out_cache_loc)
             speculate = not self.backlog.has_stale_prefix(batch)
         if speculate or self.why_no_fill:
-            _mark(batch.reqs, False)  # an earlier chunk may have been filled
+            self._mark(batch.reqs, False)  # an earlier chunk may have been filled
             return False
         return True
 
@@ -117,10 +119,12 @@ class Filler(ABC):
         if self.backlog:
             self.backlog.note(reqs, prefill=False)
         self.any_parked = True
-        _mark(reqs, True)
-        state.hidden_states, shape = features, (len(reqs), self.topk)
-        state.topk_p = self.table.new_zeros(shape, dtype=torch.float32)
-        state.topk_index = self.table.new_zeros(shape, dtype=torch.int64)
+        self._mark(reqs, True)
+        shape = (len(reqs), self.topk)
+        if not self._no_proposal or self._no_proposal[0].shape != shape:  # else steps share one
+            kinds = (torch.float32, torch.int64)
+            self._no_proposal = tuple(self.table.new_zeros(shape, dtype=kind) for kind in kinds)
+        state.hidden_states, (state.topk_p, state.topk_index) = features, self._no_proposal
         return state
 
     def take_parked(self, batch: Any) -> tuple[Tensor, Tensor]:
@@ -130,7 +134,7 @@ class Filler(ABC):
         attention agreed on. They write to slot 0, the pool's padding, and `merge` drops them.
         """
         rows = [getattr(req, "specdial_parked", False) for req in batch.reqs]
-        _mark(batch.reqs, False)
+        self._mark(batch.reqs, False)
         self.any_parked = False
         parked = torch.tensor(rows, dtype=torch.bool).to(self.table.device, non_blocking=True)
         slots = self.table[batch.req_pool_indices, batch.seq_lens - 1].long() * parked
@@ -138,10 +142,11 @@ class Filler(ABC):
             self.backlog.written(slots)
         return parked, slots
 
-
-def _mark(reqs: list[Any], parked: bool) -> None:
-    for req in reqs:
-        req.specdial_parked = parked
+    def _mark(self, reqs: list[Any], parked: bool) -> None:
+        if not parked or reqs != self._marked:  # most off steps have the last one's requests
+            self._marked = list(reqs) if parked else []
+            for req in reqs:
+                req.specdial_parked = parked
 
 
 def merge(state: Any, fresh: Any, parked: Tensor) -> None:

@@ -76,7 +76,9 @@ def tokens(config: Mapping[str, Any], method: str, model: str | None, revision: 
         raise ConfigError(f'{keys.TOKENS} is missing. Add it, for example "{keys.TOKENS}": 3.')
     count = keys.whole_number(keys.TOKENS, given, 1)
     if chain not in (None, count):
-        raise ConfigError(f"{keys.TREE} has {chain} tokens, and {keys.TOKENS} is {count}. Drop one.")
+        raise ConfigError(
+            f"{keys.TREE} has {chain} tokens, and {keys.TOKENS} is {count}. Drop one."
+        )
     return count
 
 

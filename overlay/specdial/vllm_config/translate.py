@@ -44,13 +44,14 @@ def translate(args: Any, defaults: Mapping[str, object]) -> Translation:
     result = Translation(config, warnings=keys.screen(config))
     model, revision = _choose_method(result, args)
     tokens = method.tokens(config, result.method, model, revision)
-    fields, soft = result.fields, {}
+    fields = result.fields
+    soft: dict[str, object] = {}  # these give way to the operator's own flags
     fields[ALGORITHM] = method.ALGORITHMS[result.method]
     if model is None:
         fields[WIDTH] = tokens + 1  # SGLang counts the token that is already chosen
         asked, soft = ngram.fields(config, args, tokens, result.warnings)
         fields.update(asked)
-        unused, why = (*keys.DRAFT, *keys.SAMPLING), "ngram has no draft model"
+        unused, why = [*keys.DRAFT, *keys.SAMPLING], "ngram has no draft model"
     else:
         fields.update({PATH: model, "speculative_num_steps": tokens})
         fields.update({"speculative_eagle_topk": 1, WIDTH: tokens + 1})
@@ -60,7 +61,7 @@ def translate(args: Any, defaults: Mapping[str, object]) -> Translation:
         # A draft inherits --quantization in SGLang, but not in vLLM.
         if args.quantization and result.method != "mtp" and QUANTIZATION not in fields:
             soft[QUANTIZATION] = "unquant"
-        unused, why = keys.LOOKUP, "only ngram looks text up"
+        unused, why = list(keys.LOOKUP), "only ngram looks text up"
     result.warnings += [keys.ignored(key, why) for key in unused if key in config]
     control = load.control(config, tokens)
     if model is not None:

@@ -60,6 +60,11 @@ def supply_attention(name: str, backend: Any, draft_steps: Any) -> None:
         wrap(torch.nn.functional, "linear", linear.linear)
         wrap(torch, "matmul", linear.matmul)
 
+    @on_import("sglang.srt.models.deepseek_common.attention_backend_handler")
+    def _(module: Any) -> None:
+        # MLA's other form hands over keys that are not in the pool, where this backend reads them.
+        module.AttentionBackendRegistry.register(name, module._dispatch_mla_subtype)
+
     @on_import("sglang.srt.constrained.xgrammar_backend")
     def _(module: Any) -> None:
         replace(module.XGrammarGrammar, apply_vocab_mask=staticmethod(trees.apply_token_bitmask))

@@ -26,6 +26,7 @@ UNSUPPORTED = (
     "enable_hisparse",
     "enable_dp_attention_local_control_broadcast",
     "speculative_use_rejection_sampling",
+    "speculative_use_block_verification",  # it turns rejection sampling on
 )
 # With these, DP ranks could not take one decision for one step.
 UNSUPPORTED_VARIABLES = (

@@ -51,9 +51,12 @@ class GraphSizes:
 class BaseDepths(ABC):
     """A depth holds only during its step, so the scheduler always allocates for the full one."""
 
-    def __init__(self, worker: Any, draft: Any, widths: Mapping[int, int], sizes: GraphSizes) -> None:
+    def __init__(
+        self, worker: Any, draft: Any, widths: Mapping[int, int], sizes: GraphSizes
+    ) -> None:
         self.worker, self.draft, self.widths, self.sizes = worker, draft, widths, sizes
         self.target, self.topk = worker.target_worker.model_runner, worker.topk
+        self.full_depth = max(widths)
         self._build()
         wrap(self.target, "init_decode_cuda_graph", self._rebuild)
 
@@ -91,8 +94,11 @@ class BaseDepths(ABC):
             speculative_eagle_topk=self._topk(depth),
         )
 
+    def at(self, depth: int) -> Any:
+        return contextlib.nullcontext() if depth == self.full_depth else self._below_full(depth)
+
     @contextlib.contextmanager
-    def at(self, depth: int) -> Iterator[None]:
+    def _below_full(self, depth: int) -> Iterator[None]:
         with self.variants[depth].applied(), self._config(depth):
             yield
 

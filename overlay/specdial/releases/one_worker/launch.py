@@ -63,4 +63,6 @@ def preview(flags: list[str]) -> launch.Preview:
     backends = [own or name or shared for name in phases]
     costs = ["an off step is a one-node verify, which uses the verify attention kernels"]
     target, draft = model_config_of(server_args), launch.draft_config(server_args, args)
-    return launch.Preview(args, worker, why_worker(args), target, draft, backends, costs, server_args)
+    return launch.Preview(
+        args, worker, why_worker(args), target, draft, backends, costs, server_args
+    )
