@@ -115,10 +115,9 @@ def serve() -> None:
 
 
 def microseconds(steps: list[dict[str, float]], account: str) -> float:
-    """The median over runs of steps, each of which has one round of auto's learning."""
-    starts = range(0, len(steps) - PLAN_EVERY + 1, PLAN_EVERY)
-    runs = (steps[start : start + PLAN_EVERY] for start in starts)
-    return 1e6 * statistics.median(statistics.fmean(s[account] for s in run) for run in runs)
+    """Medians, against interruptions, for each place in auto's cycle of learning."""
+    places = (steps[place::PLAN_EVERY] for place in range(PLAN_EVERY))
+    return 1e6 * statistics.fmean(statistics.median(s[account] for s in each) for each in places)
 
 
 def measure(server: Server) -> None:

@@ -17,7 +17,7 @@ from specdial.errors import SpecdialError
 from specdial.simulation.measured import read_table
 from specdial.simulation.profiles import Profile, accept_length
 
-EAGLE = ["--model-path", "M", "--speculative-algorithm", "EAGLE3", "--speculative-num-steps=5"]
+EAGLE = ["--model-path", "M", "--speculative-algo", "EAGLE3", "--speculative-num-steps=5"]
 SERVER = Profile("server", 10, 0.5, 4, 0.4, 0.6)
 
 

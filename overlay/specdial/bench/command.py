@@ -115,9 +115,9 @@ def _one_server(args: argparse.Namespace) -> tuple[Plan, dict[str, Any], str | N
         raise SpecdialError(f"--url has {', '.join(variants.LIVE)}, but no {others[0]}.")
     if args.cold:
         raise SpecdialError("--cold would flush the cache of a server in use. Drop it, or --url.")
-    tokenizer = args.server_flags[1] if args.server_flags[:-1] == ["--tokenizer-path"] else None
-    if args.server_flags and not tokenizer:
-        name = args.server_flags[0].partition("=")[0]
+    options = flags.split(args.server_flags)
+    tokenizer = " ".join(options.pop("--tokenizer-path", [])) or None
+    for name in options:
         raise SpecdialError(f"--url takes no server flag but --tokenizer-path. Remove {name}.")
     keys = (
         args.api_key or os.environ.get("SPECDIAL_API_KEY"),
@@ -161,7 +161,7 @@ def _checks(rounds: Rounds, group: list[targets.Target]) -> None:
     ours = next((target for target in group if "specdial" in target.state), None)
     always = next((target for target in group if target.name == "always"), None)
     if "resume" in rounds.plan.parts and ours and always:
-        rounds.result.resume = resume.run(rounds.prompts, ours, always)
+        rounds.result.resume = resume.run(rounds.prompts, ours, always, rounds.plan.tokens)
 
 
 @contextlib.contextmanager

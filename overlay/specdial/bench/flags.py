@@ -14,7 +14,7 @@ from specdial.errors import SpecdialError
 from specdial.harness.prompts import read_text
 from specdial.vllm_config import keys, load, source
 
-CONFIG = "--speculative-config"
+CONFIG, ALGORITHM = "--speculative-config", "--speculative-algorithm"
 # Each server gets its own.
 PRIVATE = ("--host", "--port", "--nccl-port", "--api-key", "--admin-api-key")
 ADAPTIVE = ("--speculative-adaptive", "--speculative-adaptive-config")
@@ -33,9 +33,6 @@ class Flags:
     algorithm: str  # empty if only SGLang can tell
     depth: int
 
-    def value(self, name: str) -> str | None:
-        return next(iter({**self.common, **self.speculation}.get(name, [])), None)
-
     def shown(self) -> str:
         """For a result file, so without what may be a secret."""
         options = {**self.common, **self.speculation}
@@ -49,7 +46,7 @@ def words(options: Options) -> list[str]:
     return [word for name, values in options.items() for word in (name, *values)]
 
 
-def _options(arguments: list[str]) -> Options:
+def split(arguments: list[str]) -> Options:
     options: Options = {}
     values: list[str] | None = None
     for word in arguments:
@@ -57,6 +54,8 @@ def _options(arguments: list[str]) -> Options:
             continue
         if word.startswith("--"):
             name, equals, value = word.partition("=")
+            if name.startswith("--speculative-al") and ALGORITHM.startswith(name):
+                name = ALGORITHM  # SGLang's own examples shorten it
             values = options[name] = [value] if equals else []
         elif values is None:
             raise SpecdialError(f"{word!r} is not a flag. Name the model with --model-path.")
@@ -93,7 +92,7 @@ def _number(name: str, value: object) -> int:
 
 
 def parse(arguments: list[str]) -> Flags:
-    options = _options(arguments)
+    options = split(arguments)
     if "--config" in options:
         options = {**_from_yaml(Path(" ".join(options.pop("--config")))), **options}
     if not options.keys() & {"--model-path", "--model"}:
@@ -104,7 +103,7 @@ def parse(arguments: list[str]) -> Flags:
         field: " ".join(options.pop(flag(field))) for field in FIELDS if flag(field) in options
     }
     speculation = {name: options.pop(name) for name in list(options) if SPECULATIVE.match(name)}
-    algorithm = "".join(speculation.get("--speculative-algorithm", [])).upper()
+    algorithm = "".join(speculation.get(ALGORITHM, [])).upper()
     steps = "".join(speculation.get("--speculative-num-steps", []))
     depth = _number("--speculative-num-steps", steps or DEFAULT_DEPTH)
     if CONFIG in speculation:
@@ -114,9 +113,7 @@ def parse(arguments: list[str]) -> Flags:
         kept = {key: config[key] for key in config if key not in (keys.DISABLE, keys.RANGES)}
         speculation[CONFIG] = [json.dumps(kept, default=str)]
     elif not algorithm:
-        raise SpecdialError(
-            f"There is no speculation to compare. Add --speculative-algorithm or {CONFIG}."
-        )
+        raise SpecdialError(f"There is no speculation to compare. Add {ALGORITHM} or {CONFIG}.")
     if control and control.keys() <= {FIELDS[-1]}:
         control[THRESHOLD] = "auto"
     try:

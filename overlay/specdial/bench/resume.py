@@ -11,7 +11,7 @@ from specdial.bench.traffic import accepted
 from specdial.control.settings import Settings
 from specdial.harness.client import greedy
 
-REQUESTS, OFF_STEPS, TOKENS_AFTER = 24, 8, 16
+REQUESTS, OFF_STEPS, LEAST_AFTER = 24, 8, 16
 
 
 def _length(replies: list[dict[str, Any]]) -> float | None:
@@ -20,12 +20,13 @@ def _length(replies: list[dict[str, Any]]) -> float | None:
     return round(1 + drafts / verifies, 4) if verifies else None
 
 
-def run(prompts: list[list[int]], ours: Target, always: Target) -> dict[str, Any]:
+def run(prompts: list[list[int]], ours: Target, always: Target, tokens: int) -> dict[str, Any]:
     """Each figure is a pair of accept lengths over the same tokens: ours, and always on's."""
     say("Comparing accept lengths after a spell off")
     reach = ours.state.get("speculative_max_batch_size") or REQUESTS
     prompts = prompts[: int(min(REQUESTS, reach, ours.capacity, always.capacity))]
-    total = OFF_STEPS + TOKENS_AFTER
+    after = max(tokens // 3, LEAST_AFTER)  # on a GPU, many steps pass before a change lands
+    total = OFF_STEPS + after
     ours.admin.set(**variants.live(Settings(0)))
     ours.admin.flush_cache()
     before = ours.counters()["plain_steps"]
@@ -40,7 +41,7 @@ def run(prompts: list[list[int]], ours: Target, always: Target) -> dict[str, Any
     begun = [p + reply["output_ids"][:off] for p, reply in zip(prompts, resumed, strict=True)]
     continued = always.client.generate(begun, greedy(total - off))
     # The prompts are in our cache now, and went there while off.
-    cached = [target.client.generate(prompts, greedy(TOKENS_AFTER)) for target in (ours, always)]
+    cached = [target.client.generate(prompts, greedy(after)) for target in (ours, always)]
     return {
         "requests": len(prompts),
         "after_resume": [_length(resumed), _length(continued)],

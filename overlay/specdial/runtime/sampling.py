@@ -31,13 +31,18 @@ class SamplingGuard:
     def __init__(self, features: Iterable[str]) -> None:
         codes = {UNVERIFIABLE.index(name) + 1: _USES[name] for name in features}
         self.checks = sorted(codes.items(), reverse=True)
+        self.clean: list[Any] = []
 
     def unverifiable(self, reqs: list[Any]) -> int:
         """A value for `Load.unverifiable`: the largest of any request's."""
+        if reqs == self.clean:  # compares addresses, and reads no request
+            return 0
         # No feature appears later in a request's life, so a clean one is checked once.
-        return max(
+        code = max(
             (self._code(req) for req in reqs if not hasattr(req, "specdial_clean")), default=0
         )
+        self.clean = [] if code else list(reqs)
+        return code
 
     def _code(self, req: Any) -> int:
         for code, uses in self.checks:

@@ -8,6 +8,7 @@ from typing import Any
 class Variant:
     def __init__(self) -> None:
         self.changes: list[tuple[dict[str, Any], dict[str, Any]]] = []
+        self._saved: list[list[dict[str, Any]]] = []
 
     @contextlib.contextmanager
     def recording(self, *owners: Any) -> Iterator[None]:
@@ -19,13 +20,15 @@ class Variant:
             self.changes.append((now, {key: now[key] for key in old if now[key] is not old[key]}))
             now.update(old)
 
-    @contextlib.contextmanager
-    def applied(self) -> Iterator[None]:
-        saved = [(owner, {key: owner[key] for key in new}) for owner, new in self.changes]
+    def applied(self) -> "Variant":
+        """For a `with` block. Every step has one, so it is not a generator."""
+        return self
+
+    def __enter__(self) -> None:
+        self._saved.append([{key: owner[key] for key in new} for owner, new in self.changes])
         for owner, new in self.changes:
             owner.update(new)
-        try:
-            yield
-        finally:
-            for owner, old in saved:
-                owner.update(old)
+
+    def __exit__(self, *_: object) -> None:
+        for (owner, _new), old in zip(self.changes, self._saved.pop(), strict=True):
+            owner.update(old)
