@@ -184,7 +184,7 @@ FAULTS = {
         lambda d: d.drop("draft_vocab_size"), {"draft-vocab-size": "crash"}
     ),
     "null draft_vocab_size": Case(
-        lambda d: d.set(draft_vocab_size=None), {"head-replaced": "silent"}
+        lambda d: d.set(draft_vocab_size=None), {"head-replaced": "crash"}
     ),
     "wrong draft_vocab_size": Case(
         lambda d: d.set(draft_vocab_size=64), {"draft-vocab-size": "crash"}
@@ -196,7 +196,9 @@ FAULTS = {
         lambda d: d.put({"d2t": d.ids}).drop("t2d"), {"d2t-absolute": "crash"}
     ),
     "unfilled d2t": Case(lambda d: d.put({"d2t": d.ids * 0}), {"d2t-unfilled": "silent"}),
-    "float d2t": Case(lambda d: d.put({"d2t": d.tensors["d2t"].bfloat16()}), {"d2t-type": "crash"}),
+    "float d2t": Case(
+        lambda d: d.put({"d2t": d.tensors["d2t"].bfloat16()}), {"d2t-type": "silent"}
+    ),
     "own embedding": Case(own_embedding, {"embedding-replaced": "silent"}),
     "null target_hidden_size": Case(
         lambda d: d.set(target_hidden_size=None), {"target-hidden-size": "crash"}

@@ -3,6 +3,10 @@
 import torch
 import torch.nn.functional as F
 
+from support import RELEASE
+
+SKIPS_A_POSITION = RELEASE == "0.5.9"  # between a request's own tokens and the drafted ones
+
 
 class Reference:
     def __init__(self, models, config, tensors, taps=None):
@@ -26,12 +30,12 @@ class Reference:
             else F.rms_norm(x, weight.shape, weight, self.config["rms_norm_eps"])
         )
 
-    def attend(self, layer, x):
+    def attend(self, layer, x, positions):
         size, count = self.config["head_dim"], len(x)
         q, k, v = (
             self.linear(f"{layer}.{p}_proj", x).view(count, -1, size).transpose(0, 1) for p in "qkv"
         )
-        angles = torch.arange(count)[:, None] * self.config["rope_theta"] ** (
+        angles = positions[:, None] * self.config["rope_theta"] ** (
             -torch.arange(0, size, 2) / size
         )
 
@@ -47,8 +51,10 @@ class Reference:
         out = F.scaled_dot_product_attention(q, k, v, seen, enable_gqa=True)
         return self.linear(f"{layer}.o_proj", out.transpose(0, 1).flatten(1))
 
-    def step(self, states, tokens):
+    def step(self, states, tokens, drafted):
         """The next token, and the state that goes with it."""
+        positions = torch.arange(len(tokens))
+        positions[len(tokens) - drafted :] += SKIPS_A_POSITION
         embedded = self.weights["embed_tokens.weight"][tokens]
         x = states if self.taps else self.linear("fc", torch.cat([embedded, states], -1))
         for index in range(self.config["num_hidden_layers"]):
@@ -59,7 +65,7 @@ class Reference:
                 normed = self.norm(f"{layer}.hidden_norm", x)
                 inputs = torch.cat([self.norm(f"{layer}.input_layernorm", embedded), normed], -1)
                 x = normed if self.config.get("norm_before_residual") else x
-            x = x + self.attend(f"{layer}.self_attn", inputs)
+            x = x + self.attend(f"{layer}.self_attn", inputs, positions)
             y = self.norm(f"{layer}.post_attention_layernorm", x)
             y = F.silu(self.linear(f"{layer}.mlp.gate_proj", y)) * self.linear(
                 f"{layer}.mlp.up_proj", y
@@ -87,8 +93,8 @@ class Reference:
         features = self.features(tokens)
         while known < len(tokens):
             states = features[: known - 1]
-            for _ in range(depth):
-                guess, state = self.step(states, tokens[1:known])
+            for drafted in range(depth):
+                guess, state = self.step(states, tokens[1:known], drafted)
                 if [guess] != tokens[known : known + 1]:
                     break
                 states, known = torch.cat([states, state[None]]), known + 1

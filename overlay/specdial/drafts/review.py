@@ -17,6 +17,7 @@ STAMP, STAMP_FORMAT = "specdial", 1  # the key of a converted config that holds 
 NO_START = "The server stops while it starts."
 USELESS = "The server starts, but its accept length is near 1."
 WORSE = "The server starts, but accepts fewer tokens than the draft could give."
+OUT_OF_RANGE = "Its accept length is near 1, and it stops as soon as a drafted id is out of range."
 CONVERT = "Convert the draft."
 ASK_PUBLISHER = "Export the draft again, or ask its publisher."
 

@@ -53,7 +53,7 @@ _DEEPSEEK = ("DeepseekV2", "DeepseekV3", "KimiK25", "GlmMoeDsa", "MistralLarge")
 class Loader:
     release: str
     # From 0.5.12 on: both layer names, several layers, any number of taps, MLA drafts,
-    # rope_parameters, and --speculative-draft-window-size.
+    # transformers 5, and --speculative-draft-window-size.
     general: bool = True
     stock_flags: frozenset[str] = EAGLE31_FLAGS | {"norm_before_fc"}
     latent_flags: frozenset[str] = EAGLE31_FLAGS  # of the MLA class, which is not patched

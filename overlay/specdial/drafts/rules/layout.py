@@ -64,6 +64,14 @@ def sizes(review: Review) -> bool:
             review.found("shape", CRASH, problem, NO_START, ASK_PUBLISHER)
         return not lacking
     config["num_key_value_heads"] = config.get("num_key_value_heads") or heads
+    if config["model_type"] == "llama" and review.width % heads:
+        if review.loader.general:
+            problem = (
+                f"transformers 5 refuses a llama config of {heads} heads in a width of "
+                f"{review.width}."
+            )
+            review.found("model-type", CRASH, problem, NO_START)
+        config["model_type"] = "qwen3"  # the same keys, without that rule
     if not config.get("head_dim"):
         config["head_dim"] = review.width // heads
         if rows and rows % heads == 0 and rows // heads != config["head_dim"]:

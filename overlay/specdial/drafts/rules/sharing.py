@@ -141,9 +141,10 @@ def head(review: Review) -> None:
             "draft_vocab_size is not a number, so SGLang replaces the draft's own head with the "
             "target's."
         )
-        review.found(
-            "head-replaced", SILENT, problem, WORSE if rows == config["vocab_size"] else USELESS
-        )
+        if rows == config["vocab_size"]:
+            review.found("head-replaced", SILENT, problem, WORSE)
+        else:
+            review.found("head-replaced", CRASH, problem, NO_START)
     if size and rows and size != rows:
         problem = f"draft_vocab_size is {size:,}, but the head has {rows:,} rows."
         review.found("draft-vocab-size", CRASH, problem, NO_START)

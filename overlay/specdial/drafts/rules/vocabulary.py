@@ -2,11 +2,19 @@
 
 import numpy as np
 
-from specdial.drafts.review import ASK_PUBLISHER, CONVERT, CRASH, SILENT, SUSPECT, USELESS, Review
+from specdial.drafts.review import (
+    ASK_PUBLISHER,
+    CONVERT,
+    CRASH,
+    OUT_OF_RANGE,
+    SILENT,
+    SUSPECT,
+    USELESS,
+    Review,
+)
 from specdial.drafts.rules.sharing import HEAD
 from specdial.drafts.tensors import DTYPES, FLOATS, Array
 
-OUT_OF_RANGE = "The server stops on an index out of range, at start-up or in a request."
 SAMPLES = 4
 
 
@@ -69,11 +77,12 @@ def _ids(review: Review, size: int, full: int, marked: Array | None) -> Array | 
     if tensor.dtype in FLOATS:
         rounded = tensor.dtype in ("F16", "BF16") or not np.isfinite(stored).all()
         problem = f"d2t is stored as {DTYPES[tensor.dtype][0]}, not as whole numbers."
-        review.found(
-            "d2t-type", CRASH, problem, "The draft's first pass fails.", fix if rounded else CONVERT
-        )
         if rounded:
+            review.found(
+                "d2t-type", SILENT, problem, "Most drafted ids are rounded to others.", fix
+            )
             return spare
+        review.found("d2t-type", SUSPECT, problem, "Kernels that expect whole numbers may fail.")
 
     table = stored.astype(np.int64)
     mapped = table + index
