@@ -8,7 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from specdial.control.auto import AutoPolicy, Plan, Planner
+from specdial.control.auto import AutoPolicy, Learner, Plan, Planner
+from specdial.control.costs import Timing
 from specdial.control.policy import SchedulePolicy
 from specdial.control.settings import (
     SCHEDULE,
@@ -91,6 +92,17 @@ def test_auto_comes_near_the_oracle(name, load):
 @pytest.mark.parametrize("requests", [1, 16])
 def test_auto_recovers_when_acceptance_drops_and_when_it_returns(name, requests):
     assert max(recovery_steps(PROFILES[name], requests, noise=0.2, seed=6)) <= 500
+
+
+def test_a_trial_that_the_load_left_behind_costs_nothing():
+    learner = Learner(Planner(WIDTHS))
+    policy, ordered = AutoPolicy(learner.planner.plan()), 0
+    for _ in range(800):
+        learner.timings.append(Timing(policy.decode(32).depth, 1, 256, 0.01))  # planned for 1
+        learner.before_step(policy)
+        ordered += policy.plan.trial_depth >= 0
+    assert policy.trials == 0
+    assert ordered > 700  # or credit would have run out after a few
 
 
 def test_policies_and_the_simulator_need_neither_torch_nor_sglang():

@@ -69,6 +69,7 @@ class Planner:
         self.savings = 0.0  # the most that credit can be
         self.debt = 0.0  # seconds of trials that are not paid for yet
         self.saved_steps = 0.0  # that the savings come from
+        self.price = 0.0  # of the trial in the last plan
         self.untried = 0  # steps since the last trial
         self.catch_up, self.behind = CatchUpCost(), 0  # tokens that a draft model has missed
         lower_ends = [1, *(size + 1 for size in SIZES[:-1])]
@@ -150,9 +151,16 @@ class Planner:
             reserve += self.behind * self.catch_up.of_a_token(seconds[0])
         if value < 1e-5 or self.credit + loan < seconds[row] + reserve:
             return -1
+        self.price = seconds[row]
         self.debt += max(seconds[row] - self.credit, 0)
         self.credit, self.untried = max(self.credit - seconds[row], 0), 0
         return self.depths[row]
+
+    def settle(self, ran: bool) -> None:
+        """A trial that never ran, because the load had moved on, is paid back."""
+        price, self.price = 0 if ran else self.price, 0.0
+        repaid = min(self.debt, price)
+        self.debt, self.credit = self.debt - repaid, self.credit + price - repaid
 
 
 class AutoPolicy:
@@ -213,7 +221,7 @@ class Learner:
     def __init__(self, planner: Planner) -> None:
         self.planner = planner
         self.timings: list[Timing] = []
-        self.tally, self.steps = Tally(planner.depths[-1]), 0
+        self.tally, self.steps, self.trials = Tally(planner.depths[-1]), 0, 0
 
     def before_step(
         self, policy: AutoPolicy | None, arrears: Callable[[], Arrears] | None = None
@@ -226,6 +234,8 @@ class Learner:
         self.timings, self.tally = [], Tally(len(tally.reached))
         if policy:
             self.pool(tally)
+            self.planner.settle(ran=policy.trials > self.trials)
+            self.trials = policy.trials
             self.planner.behind = arrears().behind if arrears else 0
         self.planner.learn(timings, tally, PLAN_EVERY)
         if policy:
