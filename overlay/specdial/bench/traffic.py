@@ -88,7 +88,8 @@ class Traffic:
     def wait_steps(self, steps: int) -> None:
         """Until the oldest running request has had that many more."""
         with self._changed:
-            stream = self.watched = next(each for each in self.streams if not each.ended)
+            running = (each for each in self.streams if not each.ended)
+            stream = self.watched = next(running, self.streams[-1])  # none is, after a failure
             wanted = len(stream.times) + steps
         self.wait(lambda: stream.ended or len(stream.times) >= wanted)
 
