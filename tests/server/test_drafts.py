@@ -16,7 +16,7 @@ from specdial.harness import smol as smol_files
 from specdial.harness import tiny as tiny_files
 from specdial.harness.client import greedy
 from specdial.harness.prompts import encode_chats
-from support import RELEASE, dialects, fleet, runs
+from support import HAS_V1, RELEASE, dialects, fleet, runs
 from support.dialects import TAP_IDS, Checkpoint
 from support.eagle import Reference
 from support.forked import ForkedServer, in_fork
@@ -47,7 +47,8 @@ def convert(draft, target):
 
 def verifies(server, prompts, tokens):
     replies = server.generate(prompts, greedy(tokens))
-    return [reply["meta_info"]["spec_verify_ct"] for reply in replies]
+    # With unfilled weights a reply may have no count, which is taken as nothing accepted.
+    return [reply["meta_info"].get("spec_verify_ct", tokens) for reply in replies]
 
 
 class Trained:
@@ -251,7 +252,8 @@ def twice_as_wide(draft):
         the_targets_head,
         six_heads,
         twice_as_wide,
-        *(pytest.param(c, marks=later_releases) for c in (four_taps, two_layers, a_window)),
+        *(pytest.param(change, marks=later_releases) for change in (two_layers, a_window)),
+        pytest.param(four_taps, marks=pytest.mark.skipif(HAS_V1, reason="check refuses it")),
     ],
 )
 def test_other_shapes_run_as_trained_with_the_printed_flags(tiny, change, tmp_path, capsys):

@@ -308,6 +308,8 @@ def test_four_taps_and_two_layers_need_a_later_release(do, draft):
     draft.put({FC: torch.ones(128, 512), **second}).set(num_hidden_layers=2)
     draft.set(eagle_config={TAP_IDS: [0, 2, 4, 6]})
     assert do.findings(draft) == {"later-layer-norm": "silent"}
+    do.release = "0.5.12.post1"
+    assert do.findings(draft) == {"later-layer-norm": "silent", "taps-count": "suspect"}
     do.release = OLDEST
     assert do.findings(draft).keys() >= {"taps-count", "layer-count"}
 

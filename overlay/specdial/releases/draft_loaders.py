@@ -60,6 +60,7 @@ class Loader:
     guesses_taps: bool = True  # for DeepSeek and gpt-oss targets
     # Targets that can be tapped after their last layer, by the start of their class's name.
     last_tap: tuple[str, ...] = ("Gemma", "GptOss", "MiniMaxM3")
+    graphs_fit_taps: bool = True  # or they are sized for three
     patched: bool = True
 
     def honours(self, architecture: str, flag: str) -> bool:
@@ -101,7 +102,15 @@ LOADERS = {
     loader.release: loader
     for loader in (
         Loader("0.5.9", False, _NONE, _NONE, guesses_taps=False, last_tap=()),
-        Loader("0.5.12.post1", True, EAGLE31_FLAGS, _NONE, guesses_taps=False, last_tap=("Gemma",)),
+        Loader(
+            "0.5.12.post1",
+            True,
+            EAGLE31_FLAGS,
+            _NONE,
+            guesses_taps=False,
+            last_tap=("Gemma",),
+            graphs_fit_taps=False,
+        ),
         Loader("0.5.23"),
         Loader("1.0.1", last_tap=(*Loader.last_tap, "MiniCPM5", *_DEEPSEEK)),
     )

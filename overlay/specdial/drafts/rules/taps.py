@@ -53,7 +53,7 @@ def check(review: Review) -> None:
         problem = (
             f"The draft takes {len(taps)} of the target's states, and {review.sglang} always 3."
         )
-        review.found("taps-count", CRASH, problem, NO_START, "Use SGLang 0.5.12.post1 or later.")
+        review.found("taps-count", CRASH, problem, NO_START, "Use SGLang 0.5.23 or later.")
     elif config.get("num_aux_hidden_states") not in (None, len(taps)):
         problem = (
             f"num_aux_hidden_states is {count(review)}, but the config leads to {len(taps)} taps."
@@ -69,6 +69,11 @@ def check(review: Review) -> None:
     ):
         problem = f"{review.sglang} records its CUDA graphs with the default taps, not {taps}."
         review.found("taps-ignored", SILENT, problem, WORSE, "Run `specdial apply-patches`.")
+    elif len(taps) != 3 and not review.loader.graphs_fit_taps:
+        problem = f"The draft takes {len(taps)} taps, and {review.sglang} sizes its graphs for 3."
+        effect = "The server stops while it captures CUDA graphs."
+        fix = "Use SGLang 0.5.23 or later, or pass --disable-cuda-graph."
+        review.found("taps-count", SUSPECT, problem, effect, fix)
     if stated:
         ids = spelling or [tap - 1 for tap in taps]
         config["eagle_config"] = {**review.nested, TAP_IDS: ids}
