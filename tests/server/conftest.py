@@ -18,7 +18,7 @@ def smol():
     models.stop()
 
 
-@pytest.fixture(params=fleet.WORKERS)
+@pytest.fixture(params=fleet.EVERY_WORKER)
 def worker(request):
     return request.param
 

@@ -45,7 +45,8 @@ def fit(server, mode, expected):
     sampling = {"temperature": TEMPERATURE, "top_k": TOP_K, "top_p": TOP_P}
     batch = [Request(PROMPT, LENGTH, sampling=sampling)] * EVERYONE
     flips = [Flip(0.7, seed) if mode == "flipping" else mode for seed in range(SAMPLES // EVERYONE)]
-    runs = [run(server, batch, threshold) for threshold in flips]
+    flush = server.status()["worker"] != "NGRAMWorker"  # its drafts are earlier answers
+    runs = [run(server, batch, threshold, flush=flush) for threshold in flips]
     counts = Counter(tuple(tokens) for result in runs for tokens in result.tokens)
     assert counts.keys() <= expected.keys()
     common = [answer for answer, prob in expected.items() if prob * SAMPLES >= 8]

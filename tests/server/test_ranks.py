@@ -46,11 +46,11 @@ def assert_on_loopback(server):
         assert set(listening) <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
 
 
-@pytest.mark.parametrize("worker", ["tree", "overlap", *fleet.EVERY_METHOD[-2:]])
+@pytest.mark.parametrize("worker", [*fleet.MAIN, *fleet.in_full_only(*fleet.OTHERS)])
 def test_tensor_parallel(tiny, worker):
     requests = wave(prompts(5))
     with tiny.start(worker, "--tp-size", 2) as server:
-        assert server.status()["draft_upkeep"] == "fill"
+        assert server.status()["draft_upkeep_reason"] is None
         assert_switched_cleanly(server, requests, tiny.greedy(requests))
         run(server, requests, THRESHOLD)
         first, second = modes_by_rank(server)

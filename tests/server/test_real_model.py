@@ -1,5 +1,7 @@
 """SmolLM2 and the shipped draft."""
 
+import json
+
 import pytest
 
 from specdial.harness.prompts import encode_chats
@@ -32,6 +34,22 @@ def test_switching_keeps_the_tokens_and_the_draft(smol, requests, worker):
     with smol.start(worker) as server:
         switched = assert_switched_cleanly(server, requests, smol.greedy(requests))
     assert switched.accepted / switched.total("spec_verify_ct") > 0.7
+
+
+@pytest.mark.once
+def test_the_small_model_drafts_for_the_larger_one(requests):
+    models = fleet.Models(TARGET.replace("135M", "360M"), TARGET)
+    config = {"model": TARGET, "num_speculative_tokens": 3, "disable_by_batch_size": 3}
+    shorter = wave([request.prompt for request in requests], long=28, short=4)
+    with models.start("plain-overlap", "--speculative-config", json.dumps(config)) as server:
+        assert server.status()["worker"] == "StandaloneWorkerV2"
+        result = run(server, shorter, 2)
+    for request, tokens in zip(shorter, result.tokens, strict=True):
+        models.assert_greedy(request.prompt, tokens)
+    assert result.modes == [True, False, True]
+    assert result.counters["caught_up_tokens"] > 0
+    assert sum(step["draft_forwards"] for step in result.steps if not step["on"]) == 0
+    assert result.accepted / result.total("spec_verify_ct") > 1
 
 
 @pytest.mark.proof

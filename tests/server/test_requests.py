@@ -78,12 +78,13 @@ def test_a_stop_at_every_place_of_an_answer(tiny, plain, server, kind):
     assert_both_modes_ran(runs)
 
 
-def test_eos(tiny, plain, server):
+def test_eos(tiny, plain, server, worker):
     sampling = {"ignore_eos": False, "logit_bias": {str(tiny.tokenizer.eos_token_id): 6.0}}
     requests = [Request(prompt, 60, sampling=sampling) for prompt in prompts(12, seed=4)]
     expected, runs = compare(plain, server, requests)
     assert len({len(tokens) for tokens in expected.tokens if tokens[-1] == 2}) > 3
-    assert_both_modes_ran(runs)
+    if worker != "ngram":  # these answers are too short to repeat themselves
+        assert_both_modes_ran(runs)
 
 
 @pytest.mark.parametrize(

@@ -22,6 +22,11 @@ from support.runs import (
 WAVE = wave(prompts(5))
 
 
+@pytest.fixture(params=fleet.WORKERS)
+def worker(request):
+    return request.param
+
+
 def test_plain_decoding_equals_transformers(tiny):
     assert run(tiny.shared(), WAVE).tokens == tiny.greedy(WAVE)
 

@@ -18,7 +18,16 @@ if not HAS_V1:
     WORKERS["overlap-tree"] = (TREE, True)
 # The methods that are not EAGLE's, each on its release's default worker.
 OTHERS = {"ngram": not HAS_V1, "draft-model": RELEASE != "0.5.9"}
-EVERY_METHOD = [*WORKERS, *(pytest.param(name, marks=pytest.mark.full) for name in OTHERS)]
+
+
+def in_full_only(*names):
+    return [pytest.param(name, marks=pytest.mark.full) for name in names]
+
+
+# Between them, these two have both shapes and both settings of overlap. test_switch.py has all.
+MAIN = ["tree", "overlap"]
+EVERY_WORKER = [*MAIN, *in_full_only(*(name for name in WORKERS if name not in MAIN))]
+EVERY_METHOD = [*EVERY_WORKER, *in_full_only(*OTHERS)]
 
 LARGEST_GRAPH = "--cuda-graph-max-bs" if HAS_V1 else "--cuda-graph-max-bs-decode"
 GRAPHS = {"SPECDIAL_CPU_GRAPHS": "1"}

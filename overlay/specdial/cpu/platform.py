@@ -4,6 +4,7 @@ import importlib.abc
 import importlib.machinery
 import os
 import sys
+import sysconfig
 import tempfile
 import types
 import uuid
@@ -60,6 +61,10 @@ class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 def prepare_process() -> None:
     for name, value in ENVIRONMENT.items():
         os.environ.setdefault(name, value)
+    # SGLang builds its n-gram trie with ninja, which an environment that is not activated hides.
+    path, scripts = os.environ.get("PATH", os.defpath), sysconfig.get_path("scripts")
+    if scripts not in path.split(os.pathsep):
+        os.environ["PATH"] = path + os.pathsep + scripts
     sys.meta_path.append(_Finder())  # last, so that a real package wins
 
 

@@ -32,6 +32,7 @@ class FinalStates:
     def substitute(self, result: Any) -> Any:
         """Called after the draft has had the taps."""
         output = result.logits_output
-        if self.latest is not None and output.hidden_states is not None:
-            output.hidden_states = self.latest[: len(output.hidden_states)]
+        if self.latest is not None:
+            taps = output.hidden_states  # later releases keep none for a draft model
+            output.hidden_states = self.latest if taps is None else self.latest[: len(taps)]
         return result
