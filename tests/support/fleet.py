@@ -12,6 +12,7 @@ from support.runs import THRESHOLD
 
 CHAIN = ["--speculative-eagle-topk", 1, "--speculative-num-draft-tokens", 4]
 TREE = ["--speculative-eagle-topk", 4, "--speculative-num-draft-tokens", 8]
+SMALL_TRIE = ["--speculative-ngram-capacity", 100_000]  # the default takes gigabytes
 # By name: the draft's shape, and whether overlap scheduling is on.
 WORKERS = {"chain": (CHAIN, False), "tree": (TREE, False), "overlap": (CHAIN, True)}
 if not HAS_V1:
@@ -59,6 +60,7 @@ class Models:
             flags += ["--speculative-draft-model-path", self.draft, *WORKERS[worker][0]]
         elif worker == "ngram":  # a tree, as SGLang's own flags give
             flags += ["--speculative-algorithm", "NGRAM", "--speculative-num-draft-tokens", 6]
+            flags += SMALL_TRIE
         elif worker == "draft-model":
             flags += ["--speculative-algorithm", "STANDALONE", "--speculative-num-steps", 3]
             flags += ["--speculative-draft-model-path", self.draft.with_name("small"), *CHAIN]

@@ -35,5 +35,5 @@ class Method(fleet.Models):
         }
         overlap &= not (HAS_V1 and self.name == "ngram")
         worker = "plain-overlap" if overlap else "plain"
-        flags = ("--speculative-config", json.dumps(config), *flags)
+        flags = ("--speculative-config", json.dumps(config), *fleet.SMALL_TRIE, *flags)
         return self.start(worker, *flags, environment=environment)
