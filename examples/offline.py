@@ -13,22 +13,20 @@ import sglang
 QUESTIONS = [f"A box holds {n} pens. How many pens are in {n + 3} boxes?" for n in range(2, 9)]
 
 
-def answer(engine: sglang.Engine, questions: list[str]) -> None:
-    def status() -> dict:
-        return engine.get_server_info()["internal_states"][0]["specdial"]
-
+def answer(engine: sglang.Engine, questions: list[str], before: dict) -> dict:
+    """Prints the answers and the steps since the status `before`. Returns the status now."""
     chat = engine.tokenizer_manager.tokenizer.apply_chat_template
     prompts = [
         chat([{"role": "user", "content": text}], tokenize=False, add_generation_prompt=True)
         for text in questions
     ]
-    before = status()
     replies = engine.generate(prompts, {"temperature": 0, "max_new_tokens": 32})
     for question, reply in zip(questions, replies, strict=True):
         print(f"\nQ: {question}\nA: {reply['text']}")
-    after = status()
-    on, off = (after[name] - before[name] for name in ("speculative_steps", "plain_steps"))
+    now = engine.get_server_info()["internal_states"][0]["specdial"]
+    on, off = (now[name] - before.get(name, 0) for name in ("speculative_steps", "plain_steps"))
     print(f"\n{on} steps with speculation, {off} without", flush=True)
+    return now
 
 
 def main() -> None:
@@ -46,11 +44,12 @@ def main() -> None:
             "num_speculative_tokens": 3,
             "disable_by_batch_size": 4,
         },
+        sleep_on_idle=True,
         **on_cpu,
     )
     try:
-        answer(engine, QUESTIONS[:1])
-        answer(engine, QUESTIONS[1:])
+        status = answer(engine, QUESTIONS[:1], {})
+        answer(engine, QUESTIONS[1:], status)
     finally:
         engine.shutdown()
 

@@ -57,6 +57,7 @@ def test_without_a_threshold_it_speculates_as_stock_does(tiny, tmp_path):
     assert result.accepted > 0
 
 
+@pytest.mark.proof
 def test_the_offline_example(tiny, tmp_path):
     command = [sys.executable, EXAMPLE, "--target", tiny.target, "--draft", tiny.draft]
     variables = {**os.environ, **CPU_ENVIRONMENT, "TMPDIR": str(tmp_path)}
