@@ -45,7 +45,9 @@ def test_the_demo_switches_and_matches_plain_decoding():
     assert_all_end(servers)
 
 
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize(
+    "stop", [pytest.param(signal.SIGINT, marks=pytest.mark.full), signal.SIGKILL]
+)
 def test_a_stopped_demo_leaves_no_process(stop):
     with start() as demo:
         read_until(demo, "Starting with")

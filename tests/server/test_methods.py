@@ -16,7 +16,7 @@ OVERLAP = [RELEASE != "0.5.9", pytest.param(RELEASE == "0.5.9", marks=pytest.mar
 
 @pytest.mark.parametrize("overlap", OVERLAP)
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[] if name in UPKEEP else between) for name in WRITERS]
+    "name", [pytest.param(name, marks=between * (name != "draft_model")) for name in WRITERS]
 )
 def test_a_method_switches_both_ways_and_passes_the_soak(tmp_path, name, overlap):
     method = Method(name, tmp_path)

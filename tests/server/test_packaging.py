@@ -75,7 +75,7 @@ def test_the_dockerfiles_install_steps_without_docker(clone, tmp_path, monkeypat
     call(programs / "specdial", "apply-patches", "--check", "--source", checkout, cwd=tmp_path)
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.full)])
 def test_install_patch_and_serve(tiny, clone, source, tmp_path, monkeypatch):
     monkeypatch.delenv("PYTHONPATH")
     monkeypatch.chdir(tmp_path)

@@ -46,7 +46,7 @@ def assert_on_loopback(server):
         assert set(listening) <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
 
 
-@pytest.mark.parametrize("worker", [*fleet.MAIN, *fleet.in_full_only(*fleet.OTHERS)])
+@pytest.mark.parametrize("worker", ["overlap", *fleet.in_full_only("tree", *fleet.OTHERS)])
 def test_tensor_parallel(tiny, worker):
     requests = wave(prompts(5))
     with tiny.start(worker, "--tp-size", 2) as server:

@@ -23,7 +23,7 @@ def requests(smol):
     return wave(encode_chats(smol.tokenizer, QUESTIONS), long=36, short=5)
 
 
-@ON_THE_OLDEST
+@pytest.mark.full  # the next test compares with transformers too
 def test_plain_decoding_equals_transformers(smol, requests):
     with smol.start() as server:
         assert run(server, requests).tokens == smol.greedy(requests)

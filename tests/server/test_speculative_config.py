@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from specdial.harness.server import CPU_ENVIRONMENT
+from support import HAS_V1
 from support.forked import in_fork
 from support.runs import Request, prompts, run
 
@@ -57,7 +58,7 @@ def test_without_a_threshold_it_speculates_as_stock_does(tiny, tmp_path):
     assert result.accepted > 0
 
 
-@pytest.mark.proof
+@(pytest.mark.full if HAS_V1 else pytest.mark.once)
 def test_the_offline_example(tiny, tmp_path):
     command = [sys.executable, EXAMPLE, "--target", tiny.target, "--draft", tiny.draft]
     variables = {**os.environ, **CPU_ENVIRONMENT, "TMPDIR": str(tmp_path)}

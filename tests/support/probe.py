@@ -182,10 +182,8 @@ class Probe:
 
     def _note_file(self, frame, event, _):
         path = frame.f_code.co_filename.partition("overlay/specdial/")[2]
-        probing = (
-            path == "wrapping.py" and frame.f_locals.get("wrapper", print).__module__ == __name__
-        )
-        if event == "call" and path and not probing:
+        by = frame.f_locals.get("wrapper", print).__module__ if path == "wrapping.py" else ""
+        if event == "call" and path and not by.startswith((__name__, "specdial.cpu.")):
             self.traced.add(path)
 
     def traced_files(self):
