@@ -77,7 +77,7 @@ def assert_an_idle_rank_follows(models, server):
 @pytest.mark.parametrize(
     ("worker", "fault"),
     [
-        ("chain", None),
+        pytest.param("chain", None, marks=pytest.mark.full),
         ("overlap", None),
         pytest.param("overlap", "unlisted_draft", marks=pytest.mark.full),
     ],
