@@ -38,7 +38,9 @@ def unpatched(tree: Tree) -> dict[str, bytes]:
     record = tree.record()
     recorded = [h for patch in record.patches.values() for h in diff.parse(patch)] if record else []
     # The shipped hunks are tried as well: a patched checkout may be cloned without its record.
-    hunks = [*recorded, *(hunk for series in shipped() for hunk in series.hunks)]
+    # The longest go first, since one release's hunk can be a part of another's.
+    others = [hunk for series in shipped() for hunk in series.hunks]
+    hunks = [*recorded, *sorted(others, key=lambda hunk: -len(hunk.after))]
     files = {hunk.path: content for hunk in hunks if (content := tree.read(hunk.path)) is not None}
     hunks = [hunk for hunk in hunks if hunk.path in files]
     for hunk in hunks:
