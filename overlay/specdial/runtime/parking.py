@@ -28,6 +28,7 @@ class Filler(ABC):
         self.fill: Fill | None = None
         self.backlog: Backlog | None = None
         self.standalone = runner.spec_algorithm.is_standalone()
+        self.keeps_states = not self.standalone  # SGLang's state of a draft model has none
         self.why_no_fill: str | None = None
         # True after any fill, even of no rows, so that all ranks resume on the same step.
         self.any_parked = False
@@ -115,7 +116,7 @@ class Filler(ABC):
             return False
         return True
 
-    def park(self, reqs: list[Any], state: Any, features: Tensor | None) -> Any:
+    def park(self, reqs: list[Any], state: Any, features: Tensor) -> Any:
         if self.backlog:
             self.backlog.note(reqs, prefill=False)
         self.any_parked = True
@@ -124,7 +125,8 @@ class Filler(ABC):
         if not self._no_proposal or self._no_proposal[0].shape != shape:  # else steps share one
             kinds = (torch.float32, torch.int64)
             self._no_proposal = tuple(self.table.new_zeros(shape, dtype=kind) for kind in kinds)
-        state.hidden_states, (state.topk_p, state.topk_index) = features, self._no_proposal
+        state.hidden_states = features if self.keeps_states else None
+        state.topk_p, state.topk_index = self._no_proposal
         return state
 
     def take_parked(self, batch: Any) -> tuple[Tensor, Tensor]:
@@ -153,5 +155,5 @@ def merge(state: Any, fresh: Any, parked: Tensor) -> None:
     """Not in place: the state's tensors may be a graph's outputs."""
     for name in ("topk_p", "topk_index", "hidden_states"):
         new, old = getattr(fresh, name), getattr(state, name)
-        if old is not None:  # later releases keep no states for a draft model
+        if old is not None:
             setattr(state, name, torch.where(parked[:, None], new, old))

@@ -78,9 +78,6 @@ class Draft(parking.Filler):
                 stack.enter_context(getattr(eagle_worker_v2, name)())
             yield
 
-    def park(self, reqs: list[Any], state: Any, features: Tensor | None) -> Any:
-        return super().park(reqs, state, None if self.standalone else features)
-
     def after_decode(self, batch: Any, result: Any) -> None:
         """Stands in for the draft extend of an off step."""
         hidden, tokens = result.logits_output.hidden_states, result.next_token_ids

@@ -142,6 +142,10 @@ def _supply_ngram() -> None:
         worker.device = "cpu"
         stock(worker)
 
+    @on_import("sglang.jit_kernel.utils")
+    def _(module: Any) -> None:
+        module.DEFAULT_CFLAGS.append("-includestddef.h")  # a header of 0.5.12 needs it on GCC 12
+
     wrap(ngram_worker.NGRAMWorker, "_init_preallocated_tensors", allocate)
     replace(torch.Tensor, cuda=lambda tensor: tensor)
     replace(

@@ -33,6 +33,7 @@ class Draft(parking.Filler):
     def __init__(self, worker: Any, runner: Any, target: Any, counters: Counters) -> None:
         super().__init__(runner, worker.topk, counters)
         self.worker, self.group = worker, target.tp_group
+        self.keeps_states |= names.STATES_FOR_DRAFT_MODELS
         args = runner.server_args
         self.why_no_fill = self.unlisted(args, target, draft_backends(args))
         self.start_upkeep(runner.token_to_kv_pool.set_kv_buffer, args.chunked_prefill_size)
@@ -92,8 +93,8 @@ class Draft(parking.Filler):
         output = self._extend(extend, hidden, tokens, slots)
         probs = torch.softmax(output.next_token_logits[:count], dim=-1)
         topk_p, topk_index = fast_topk(probs, self.worker.topk, dim=-1)
-        hidden = output.hidden_states[:count]
-        return _state(tokens, hidden_states=hidden, topk_p=topk_p, topk_index=topk_index)
+        states = output.hidden_states[:count] if self.keeps_states else None
+        return _state(tokens, hidden_states=states, topk_p=topk_p, topk_index=topk_index)
 
     def _extend(self, batch: Any, hidden: Tensor | None, tokens: Tensor, slots: Tensor) -> Any:
         """A pass of the draft by the route that every prefill takes, so any backend has it."""

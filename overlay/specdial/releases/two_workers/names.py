@@ -16,6 +16,7 @@ ACCEPTED = _either(
     GenerationBatchResult, "accept_length_per_req_cpu", "num_correct_drafts_per_req_cpu"
 )
 SIZE_POOL = _either(ModelRunner, "profile_max_num_token", "_profile_available_bytes")
+STATES_FOR_DRAFT_MODELS = not hasattr(EagleDraftInput, "hidden_size_for")
 
 
 def last_tokens(state: Any) -> Any:
