@@ -2,7 +2,7 @@
 
 import pytest
 
-from support import architectures, fleet
+from support import HAS_V1, architectures, fleet
 from support.runs import assert_switched_cleanly, prompts, run, wave
 
 pytestmark = pytest.mark.proof
@@ -12,7 +12,7 @@ WAVE = wave(prompts(5), long=40)
 @pytest.mark.parametrize(
     ("name", "upkeep"),
     [
-        ("experts", "fill"),
+        pytest.param("experts", "fill", marks=[] if HAS_V1 else pytest.mark.full),
         ("sliding_window", "catch-up"),
         ("grouped_attention_with_mtp", "fill"),
         pytest.param("eagle_for_qwen", "fill", marks=pytest.mark.full),

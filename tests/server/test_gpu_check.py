@@ -11,12 +11,13 @@ import torch
 
 from specdial.gpucheck.audit import Waits
 from specdial.runtime.fill import mismatch
-from support import HAS_V1
+from support import RELEASE
 
 SCRIPT = Path(__file__).parents[2] / "scripts" / "gpu-check"
 
 
-@(pytest.mark.full if HAS_V1 else pytest.mark.once)
+# By default on 0.5.23, whose run has time to spare.
+@(pytest.mark.server if RELEASE == "0.5.23" else pytest.mark.full)
 def test_the_report_passes_on_the_cpu():
     command = [SCRIPT, "--device", "cpu", "--pairs", "2"]
     variables = {**os.environ, "PYTHON": sys.executable}

@@ -52,7 +52,7 @@ def test_the_small_model_drafts_for_the_larger_one(requests):
     assert result.accepted / result.total("spec_verify_ct") > 1
 
 
-@pytest.mark.proof
+@ON_THE_OLDEST
 def test_in_bfloat16_the_check_accepts_the_fill_and_rejects_a_wrong_one(smol):
     with smol.start("chain", "--dtype", "bfloat16") as server:
         assert server.status()["draft_upkeep"] == "fill"

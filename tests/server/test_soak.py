@@ -42,6 +42,7 @@ def test_switching_leaves_no_objects_behind(server):
     assert after - before < 100
 
 
+@(pytest.mark.proof if HAS_V1 else pytest.mark.full)
 @pytest.mark.parametrize(
     ("fault", "symptom"),
     [("length_off_by_one", "tokens differ"), ("slot_not_freed", "leak")],
