@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from specdial import releases
-from specdial.control.settings import FIELDS, SCHEDULE, THRESHOLD, flag
+from specdial.control.settings import SCHEDULE, THRESHOLD, flag
 from specdial.errors import SpecdialError
 from specdial.patching import patcher
 from specdial.patching.tree import Tree
@@ -99,7 +99,7 @@ def _preview(release: str, flags: list[str]) -> Any:
 
 def _check_flags(report: dict[str, Any], flags: list[str]) -> None:
     from specdial.releases.common.attach import require_known
-    from specdial.releases.common.launch import read_settings, translation
+    from specdial.releases.common.launch import read_settings, translation, uses_switch
 
     preview = _preview(report["release"], flags)
     args = preview.args
@@ -118,7 +118,7 @@ def _check_flags(report: dict[str, Any], flags: list[str]) -> None:
         return
     _check_draft(report, preview)
     report.update(worker=preview.worker, worker_reason=preview.why)
-    if all(getattr(args, field) is None for field in FIELDS):
+    if not uses_switch(args):
         return
 
     settings = read_settings(args)
