@@ -1,6 +1,8 @@
 """Matrix products with weights that are packed once, at the price of a second copy.
 
-MKL packs a weight again on every call, which doubles the time of a step of 2 to 16 tokens.
+MKL packs a weight again on every call, which doubles the time of a step of 2 to 16 tokens. Such a
+step mostly reads weights, so those that came from a 16-bit checkpoint are kept in 16 bits. The
+arithmetic stays in float32.
 """
 
 from collections.abc import Callable
@@ -13,12 +15,31 @@ LEAST_WEIGHTS = 1 << 18  # a smaller matrix stays in the cache
 WITNESSES = 61
 
 
+def _fits_half(weight: Tensor) -> bool:
+    """Whether float16 loses no more than float32 does in rounding the largest value."""
+    if "fbgemm" not in torch.backends.quantized.supported_engines:
+        return False
+    parts = weight.split(1024)  # so that the check takes little memory
+    lost = max(float((part - part.half()).abs().max()) for part in parts)
+    return lost <= torch.finfo(weight.dtype).eps * max(float(part.abs().max()) for part in parts)
+
+
 class Packed:
     def __init__(self, weight: Tensor) -> None:
         # An update writes through `.data`, which leaves no mark, so some values are watched.
         self.watched = weight.detach().numpy().ravel()[:: weight.numel() // WITNESSES]
         self.seen = self.watched.tobytes()
-        self.weight = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), 16)
+        self.half = _fits_half(weight.detach())
+        if self.half:
+            self.weight = torch.ops.quantized.linear_prepack_fp16(weight.detach(), None)
+        else:
+            self.weight = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), 16)
+
+    def times(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        if not self.half:
+            return torch.ops.mkldnn._linear_pointwise(x, self.weight, bias, "none", [], "")
+        product = torch.ops.quantized.linear_dynamic_fp16(x, self.weight)
+        return product if bias is None else product.add_(bias)
 
     @property
     def stale(self) -> bool:
@@ -35,7 +56,7 @@ def _product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
     copies, key = vars(owner).setdefault("specdial_packed", {}), (weight.data_ptr(), weight.shape)
     if key not in copies or copies[key].stale:
         copies[key] = Packed(weight)
-    return torch.ops.mkldnn._linear_pointwise(x, copies[key].weight, bias, "none", [], "")
+    return copies[key].times(x, bias)
 
 
 def linear(
