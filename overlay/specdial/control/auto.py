@@ -13,11 +13,13 @@ import numpy as np
 
 from specdial.control.arrears import CATCH_UP, Arrears, CatchUpCost
 from specdial.control.costs import CostModel, Timing
-from specdial.control.policy import Decision
+from specdial.control.policy import Decision, decided
 from specdial.control.settings import Schedule
 from specdial.control.yields import Tally, YieldModel
 
-PLAN_EVERY = 8  # decode steps
+# Planning takes the host's time. While nothing changes, it is done once a second, within these
+# numbers of decode steps.
+PLAN_EVERY, LONGEST_REST, REST_SECONDS = 8, 64, 1.0
 EXPLORING = 0.016  # of decode time; the rest of 2% covers errors in a trial's estimated cost
 SAVING_STEPS = 3000  # unspent credit lasts about this long
 PATIENCE = 120  # steps without a trial, after which one may use the credit that is held back
@@ -37,13 +39,15 @@ class Plan(NamedTuple):
     trial_depth: int = -1  # to try once, on the next step
     trial_requests: int = 0  # if the batch is still about this size
     catch_up: int = 0  # a draft model's cost for a token, in millionths of a plain step
+    rest: int = PLAN_EVERY  # steps until the next plan, unless the load moves
 
     def encode(self) -> list[int]:
-        return [*self.depths, *self.gains, self.trial_depth, self.trial_requests, self.catch_up]
+        return [*self.depths, *self.gains, *self[2:]]
 
     @classmethod
     def decode(cls, numbers: list[int]) -> "Plan":
-        return cls(numbers[: len(SIZES)], numbers[len(SIZES) : -3], *numbers[-3:])
+        count = len(SIZES)
+        return cls(numbers[:count], numbers[count : 2 * count], *numbers[2 * count :])
 
 
 def _range(requests: int) -> int:
@@ -71,6 +75,7 @@ class Planner:
         self.saved_steps = 0.0  # that the savings come from
         self.price = 0.0  # of the trial in the last plan
         self.untried = 0  # steps since the last trial
+        self.chosen = -1  # the last plan's depth for the load of its time
         self.catch_up, self.behind = CatchUpCost(), 0  # tokens that a draft model has missed
         lower_ends = [1, *(size + 1 for size in SIZES[:-1])]
         middles = [(low * high) ** 0.5 for low, high in zip(lower_ends, SIZES, strict=True)]
@@ -114,13 +119,20 @@ class Planner:
         best = allowed.argmax(0)
         gains = np.exp(allowed.max(0) - allowed[0]) * 100 + 0.5
         plan = Plan([self.depths[row] for row in best.tolist()], gains.astype(int).tolist())
+        column = _range(self.requests)
         if self.behind:
-            step = math.exp(self._log_seconds[0, _range(self.requests)])
+            step = math.exp(self._log_seconds[0, column])
             plan = plan._replace(catch_up=round(1e6 * self.catch_up.of_a_token(step) / step))
-        if explore and self.requests <= self.ceiling:
-            depth = self._trial(int(best[_range(self.requests)]))
-            return plan._replace(trial_depth=depth, trial_requests=self.requests)
-        return plan
+        if not explore:
+            return plan
+        row = int(best[column])
+        trial = self._trial(row) if self.requests <= self.ceiling else -1
+        before, self.chosen = self.chosen, plan.depths[column]
+        rest = PLAN_EVERY
+        if trial < 0 and self.chosen == before:
+            steps = REST_SECONDS / math.exp(self._log_seconds[row, column])
+            rest = int(min(max(steps, PLAN_EVERY), LONGEST_REST))
+        return plan._replace(trial_depth=trial, trial_requests=self.requests, rest=rest)
 
     def _trial(self, best: int) -> int:
         """The depth that is most worth trying, once there is credit for it; otherwise -1."""
@@ -171,17 +183,23 @@ class AutoPolicy:
 
     def follow(self, plan: Plan) -> None:
         self.plan, self._trial_depth = plan, plan.trial_depth
+        self._usual: dict[int, Decision] = {}  # by requests
 
     def decode(self, requests: int) -> Decision:
         plan, trial = self.plan, self._trial_depth if self._put_off < 0 else self._put_off
         self._trial_depth = self._trying = self._put_off = -1
         if requests > self.ceiling:
-            return Decision(0, f"batch of {requests} is above the largest speculative graph")
+            return decided(0, "batch of {} is above the largest speculative graph", requests)
         if trial >= 0 and plan.trial_requests / 2 <= requests <= plan.trial_requests * 1.25:
             self.trials, self._trying = self.trials + 1, trial
             return Decision(trial, f"auto is trying depth {trial} at a batch of {requests}")
+        if requests not in self._usual:
+            self._usual[requests] = self._planned(requests)
+        return self._usual[requests]
+
+    def _planned(self, requests: int) -> Decision:
         index = _range(requests)
-        depth, gain = plan.depths[index], plan.gains[index] / 100
+        depth, gain = self.plan.depths[index], self.plan.gains[index] / 100
         if depth:
             return Decision(
                 depth, f"auto expects {gain}x plain from depth {depth} at a batch of {requests}"
@@ -222,13 +240,24 @@ class Learner:
         self.planner = planner
         self.timings: list[Timing] = []
         self.tally, self.steps, self.trials = Tally(planner.depths[-1]), 0, 0
+        self.planned_at = self.planned_for = 0  # the last plan's step, and its requests
 
     def before_step(
-        self, policy: AutoPolicy | None, arrears: Callable[[], Arrears] | None = None
+        self,
+        policy: AutoPolicy | None,
+        arrears: Callable[[], Arrears] | None = None,
+        requests: int = 0,
     ) -> None:
         """Without a policy it only learns from any timings, for the estimate of gain."""
         self.steps += 1
-        if self.steps % PLAN_EVERY or not (policy or self.timings):
+        steps = self.steps - self.planned_at
+        if steps < PLAN_EVERY:
+            return
+        resting = steps < (policy.plan.rest if policy else LONGEST_REST)
+        if resting and self.planned_for <= 2 * requests <= 4 * self.planned_for:
+            return
+        self.planned_at, self.planned_for = self.steps, requests
+        if not (policy or self.timings):
             return
         timings, tally = self.timings, self.tally
         self.timings, self.tally = [], Tally(len(tally.reached))
@@ -237,7 +266,7 @@ class Learner:
             self.planner.settle(ran=policy.trials > self.trials)
             self.trials = policy.trials
             self.planner.behind = arrears().behind if arrears else 0
-        self.planner.learn(timings, tally, PLAN_EVERY)
+        self.planner.learn(timings, tally, steps)
         if policy:
             policy.follow(self.share(self.planner.plan()))
 

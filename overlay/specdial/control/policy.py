@@ -1,6 +1,7 @@
 """Decides, from the number of requests, how deep a step drafts. Depth 0 is off."""
 
 import bisect
+import functools
 from typing import NamedTuple, Protocol
 
 from specdial.control.settings import Schedule
@@ -9,6 +10,12 @@ from specdial.control.settings import Schedule
 class Decision(NamedTuple):
     depth: int
     reason: str
+
+
+@functools.lru_cache(4096)
+def decided(depth: int, reason: str, *numbers: float) -> Decision:
+    """Most steps repeat a decision, so its reason is written once."""
+    return Decision(depth, reason.format(*numbers))
 
 
 class Policy(Protocol):
@@ -39,12 +46,11 @@ class ThresholdPolicy:
         speculate = requests <= self._limit
         self._limit = self.threshold if speculate else self.resume
         if speculate:
-            return Decision(
-                self.depth, f"batch of {requests} is within the threshold of {self.threshold}"
-            )
+            reason = "batch of {} is within the threshold of {}"
+            return decided(self.depth, reason, requests, self.threshold)
         if requests > self.threshold:
-            return Decision(0, f"batch of {requests} is above the threshold of {self.threshold}")
-        return Decision(0, f"batch of {requests} is above the resume threshold of {self.resume}")
+            return decided(0, "batch of {} is above the threshold of {}", requests, self.threshold)
+        return decided(0, "batch of {} is above the resume threshold of {}", requests, self.resume)
 
     def prefill(self, running: int, admitted: int) -> bool:
         if running <= self.resume:  # load can fall that far with no decode step to see it
@@ -60,13 +66,11 @@ class SchedulePolicy:
     def decode(self, requests: int) -> Decision:
         index = bisect.bisect_left(self.sizes, requests)
         if index == len(self.sizes):
-            return Decision(
-                0, f"batch of {requests} is above the schedule's last size, {self.sizes[-1]:.0f}"
-            )
+            reason = "batch of {} is above the schedule's last size, {:.0f}"
+            return decided(0, reason, requests, self.sizes[-1])
         depth = self.depths[index]
-        return Decision(
-            depth, f"batch of {requests} is scheduled as {self.sizes[index]:.0f}:{depth}"
-        )
+        reason = "batch of {} is scheduled as {:.0f}:{}"
+        return decided(depth, reason, requests, self.sizes[index], depth)
 
     def prefill(self, running: int, admitted: int) -> bool:
         return self.decode(running + admitted).depth > 0

@@ -17,7 +17,7 @@ from specdial.control.costs import Timing
 
 class _HostEvent:
     def record(self) -> None:
-        self.time = time.perf_counter()
+        self.time = time.thread_time()  # other programs' turns on the core are not the step's
 
     def query(self) -> bool:
         return True

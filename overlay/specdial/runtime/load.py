@@ -1,5 +1,6 @@
 """Measures a step's load, and carries it between DP ranks."""
 
+import functools
 from collections.abc import Iterable
 from typing import Any
 
@@ -12,10 +13,15 @@ _COUNT_BITS, _FIELD_BITS = 26, 16
 _FIELD_MAX = (1 << _FIELD_BITS) - 1
 
 
+@functools.cache
+def decoding(requests: int, unverifiable: int) -> Load:
+    return Load(requests, requests, unverifiable)
+
+
 def local_load(batch: Any, running: list[Any], guard: SamplingGuard) -> Load:
     """`batch` is None on an idle rank. `running` are the scheduler's decoding requests."""
     if batch is not None and batch.forward_mode.is_decode():
-        return Load(len(batch.reqs), len(batch.reqs), guard.unverifiable(batch.reqs))
+        return decoding(len(batch.reqs), guard.unverifiable(batch.reqs))
     running = [req for req in running if not req.finished()]
     prefilling = batch is not None and batch.forward_mode.is_extend()
     everyone = [*batch.reqs, *running] if prefilling else running

@@ -95,7 +95,8 @@ class Switch:
 
     def decode(self, load: Load, arrears: Callable[[], Arrears] | None = None) -> int:
         """The depth of this decode step. `arrears` are a draft model's, if it has any."""
-        self.learner.before_step(self.auto, arrears)
+        if self.auto or self.watched:
+            self.learner.before_step(self.auto, arrears, load.running)
         decision = self.policy.decode(load.running)
         if decision.depth and load.unverifiable:
             name = UNVERIFIABLE[load.unverifiable - 1]
@@ -138,10 +139,11 @@ class Switch:
         )
 
     def verified(self, depth: int, accepted_by_request: list[int]) -> None:
-        self.counters.verified_requests += len(accepted_by_request)
-        self.counters.accepted_tokens += sum(accepted_by_request)
+        requests, accepted = len(accepted_by_request), sum(accepted_by_request)
+        self.counters.verified_requests += requests
+        self.counters.accepted_tokens += accepted
         if self.logs:
-            self.acceptance.add(len(accepted_by_request), sum(accepted_by_request))
+            self.acceptance.add(requests, accepted)
         if self.measuring:
             self.learner.tally.add(depth, accepted_by_request)
 

@@ -8,7 +8,7 @@ from typing import Any
 class Variant:
     def __init__(self) -> None:
         self.changes: list[tuple[dict[str, Any], dict[str, Any]]] = []
-        self._saved: list[list[dict[str, Any]]] = []
+        self._saved: list[list[tuple[dict[str, Any], str, Any]]] = []
 
     @contextlib.contextmanager
     def recording(self, *owners: Any) -> Iterator[None]:
@@ -20,15 +20,24 @@ class Variant:
             self.changes.append((now, {key: now[key] for key in old if now[key] is not old[key]}))
             now.update(old)
 
+    def part(self, owner: Any) -> "Variant":
+        """The changes to one object alone."""
+        part = Variant()
+        part.changes = [change for change in self.changes if change[0] is owner.__dict__]
+        return part
+
     def applied(self) -> "Variant":
         """For a `with` block. Every step has one, so it is not a generator."""
         return self
 
     def __enter__(self) -> None:
-        self._saved.append([{key: owner[key] for key in new} for owner, new in self.changes])
+        saved = []
         for owner, new in self.changes:
+            for key in new:
+                saved.append((owner, key, owner[key]))
             owner.update(new)
+        self._saved.append(saved)
 
     def __exit__(self, *_: object) -> None:
-        for (owner, _new), old in zip(self.changes, self._saved.pop(), strict=True):
-            owner.update(old)
+        for owner, key, old in self._saved.pop():
+            owner[key] = old

@@ -109,7 +109,7 @@ def simulate(world: World, by_acceptance: bool = False, steps: float = math.inf)
         if by_acceptance:
             depth = other.depth()
         else:
-            learner.before_step(policy)
+            learner.before_step(policy, requests=requests)
             depth = policy.decode(requests).depth
         chance = (
             world.acceptance(len(outcome.steps)) if world.acceptance else world.profile.acceptance

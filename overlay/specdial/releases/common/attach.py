@@ -5,6 +5,8 @@ import logging
 from abc import ABC, abstractmethod
 from typing import Any
 
+from sglang.srt.model_executor.forward_batch_info import ForwardMode
+
 from specdial.control.policy import verified_tokens
 from specdial.control.settings import FIELDS, THRESHOLD, SettingsError, flag
 from specdial.errors import SpecdialError
@@ -20,6 +22,7 @@ from specdial.wrapping import swapped, wrap
 
 logger = logging.getLogger("specdial")
 
+DECODE = ForwardMode.DECODE  # SGLang's predicates cost a step more than the decision does
 WHILE_OFF = {
     "fill": "the draft's KV is filled",
     "extend": "the draft's KV is kept warm by its own extend, because {}",
@@ -29,7 +32,8 @@ WHILE_OFF = {
 
 
 def is_prefill(batch: Any) -> bool:
-    return bool(batch.forward_mode.is_extend() or batch.is_extend_in_batch)
+    mode = batch.forward_mode
+    return bool(batch.is_extend_in_batch or (mode is not DECODE and mode.is_extend()))
 
 
 def count_passes(counters: Counters, owner: Any, method: str, passes: int) -> None:
@@ -56,7 +60,7 @@ class BaseAttachment(ABC):
     """Made before the scheduler's workers exist. `attach` is called once they do."""
 
     draft: Any  # a parking.Filler, or a lookup.Lookup
-    steps: Any  # has `begin(batch, depth)`, `without_graphs()` and `unverifiable`
+    steps: Any  # has `begin(batch, depth)`, `without_graphs()`, `unverifiable` and `off_step`
     why: str  # SGLang picked this worker
     accepted_field: str  # of a result: the draft tokens accepted for each request
 
@@ -71,6 +75,7 @@ class BaseAttachment(ABC):
         self.switch = Switch(settings, self.widths, graphs)
         self.switch.facts["release"] = release
         self.agreed: Load | None = None
+        self.load, self.context = Load(0, 0), 0.0
         self.metrics: Metrics | None = None
         # A PD peer may speculate at once on what it is sent, so it needs a proposal.
         self.always_drafts_prefill = scheduler.server_args.disaggregation_mode != "null"
@@ -110,6 +115,7 @@ class BaseAttachment(ABC):
         worker, why_no_fill = type(scheduler.draft_worker).__name__, self.draft.why_no_fill
         switch.facts.update(
             worker=worker,
+            off_step=self.steps.off_step,
             draft_upkeep=self.draft.upkeep,
             draft_upkeep_reason=why_no_fill,
         )
@@ -143,12 +149,17 @@ class BaseAttachment(ABC):
         wrap(info_class, "all_gather", gather)
 
     def _load(self, batch: Any) -> Load:
+        if batch is not None and batch.forward_mode is DECODE:
+            return load.decoding(len(batch.reqs), self.guard.unverifiable(batch.reqs))
         return load.local_load(batch, self.scheduler.running_batch.reqs, self.guard)
 
     def _run_batch(self, stock: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
-        if not batch.forward_mode.is_prebuilt():
-            now = self.load = self.agreed or self._load(batch)
-            if is_prefill(batch):
+        if batch.forward_mode is DECODE or not batch.forward_mode.is_prebuilt():
+            before, now = self.load, self.agreed or self._load(batch)
+            self.load, self.prefill = now, is_prefill(batch)
+            if now != before or not self.switch.learner.timings:  # else it has hardly grown
+                self.context = 0.0
+            if self.prefill:
                 drafts = self.switch.prefill(now) or self.always_drafts_prefill
                 self.depth = self.switch.full_depth * drafts
             else:
@@ -160,12 +171,13 @@ class BaseAttachment(ABC):
 
     def _forward(self, stock: Any, batch: Any, **kwargs: Any) -> Any:
         """Runs on the forward stream, where the clock's events have to be."""
-        if self.switch.measuring and not (is_prefill(batch) or self.load.unverifiable):
-            context = load.mean_context(batch.reqs) or self.switch.learner.planner.context
-            self.clock.begin((self.depth, self.load.running, context), self.switch.learner.timings)
-        else:
+        if self.switch.measuring and not (self.prefill or self.load.unverifiable):
+            learner = self.switch.learner
+            self.context = self.context or load.mean_context(batch.reqs) or learner.planner.context
+            self.clock.begin((self.depth, self.load.running, self.context), learner.timings)
+        elif self.clock.running:
             self.clock.interrupt()
-        backlog = None if is_prefill(batch) else self.draft.backlog
+        backlog = None if self.prefill else self.draft.backlog
         if backlog and self.draft.any_parked and (self.depth or self.switch.catching_up):
             tokens = backlog.catch_up(batch, wholly=self.depth > 0)
             self.switch.counters.caught_up_tokens += tokens
@@ -186,7 +198,7 @@ class BaseAttachment(ABC):
 
     def _process(self, stock: Any, batch: Any, result: Any) -> None:
         stock(batch, result)
-        if batch.forward_mode.is_decode() and result.specdial_depth:
+        if batch.forward_mode is DECODE and result.specdial_depth:
             self.switch.verified(result.specdial_depth, getattr(result, self.accepted_field))
         if self.metrics:
             self.metrics.publish(going_idle=all(req.finished() for req in batch.reqs))

@@ -1,8 +1,7 @@
-"""A SpecRuntimeState for each depth below the configured one. At depth 0 it verifies one node."""
+"""A SpecRuntimeState for each depth below the configured one. Depth 0 has one node."""
 
-import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -14,6 +13,7 @@ from sglang.srt.model_executor.model_runner_components.attention_backend_setup i
 from sglang.srt.runtime_context import get_context, get_disagg, get_exec, get_schedule, get_spec
 from sglang.srt.speculative import eagle_worker_v2
 
+from specdial.releases.one_worker.decode import Decoder, can_decode
 from specdial.runtime.graphs import reserve_for_graphs, speculative_sizes
 from specdial.runtime.variant import Variant
 from specdial.wrapping import swapped, wrap
@@ -72,6 +72,9 @@ class BaseDepths(ABC):
             return
         for depth in sorted(self.widths, reverse=True)[1:]:
             self._record(depth)
+            # What `_config` does, at a fraction of its cost for a step.
+            spec, values = get_spec(), self._shape(depth)
+            self.variants[depth].changes[:0] = [(vars(spec), values), (spec._fields, values)]
 
     @abstractmethod
     def _record(self, depth: int) -> None:
@@ -87,23 +90,31 @@ class BaseDepths(ABC):
     def _topk(self, depth: int) -> int:
         return int(self.topk) if depth else 1  # one node is a chain
 
+    def _shape(self, depth: int) -> dict[str, int]:
+        return {
+            "speculative_num_steps": depth,
+            "speculative_num_draft_tokens": self.widths[depth],
+            "speculative_eagle_topk": self._topk(depth),
+        }
+
     def _config(self, depth: int) -> Any:
-        return get_spec().override(
-            speculative_num_steps=depth,
-            speculative_num_draft_tokens=self.widths[depth],
-            speculative_eagle_topk=self._topk(depth),
-        )
+        return get_spec().override(**self._shape(depth))
 
     def at(self, depth: int) -> Any:
-        return contextlib.nullcontext() if depth == self.full_depth else self._below_full(depth)
-
-    @contextlib.contextmanager
-    def _below_full(self, depth: int) -> Iterator[None]:
-        with self.variants[depth].applied(), self._config(depth):
-            yield
+        return self.variants[depth]
 
 
 class Depths(BaseDepths):
+    def __init__(
+        self, worker: Any, draft: Any, widths: Mapping[int, int], sizes: GraphSizes
+    ) -> None:
+        self.decoder = Decoder(worker, draft) if can_decode(worker, draft) else None
+        super().__init__(worker, draft, widths, sizes)
+
+    def _build(self) -> None:
+        super()._build()
+        self.decoding = self.variants[0].part(self.target)
+
     def _record(self, depth: int) -> None:
         worker, drafter = self.worker, self.draft.worker
         with swapped(self.draft.counters, draft_forwards=0):
@@ -130,11 +141,16 @@ class Depths(BaseDepths):
                 with get_spec().override(speculative_eagle_topk=drafter.topk):
                     capture_draft()
 
+        def for_target(make: Any) -> Any:
+            return self.decoder.building()(make) if self.decoder and not depth else make
+
+        graph_runner = for_target(eagle_worker_v2.DecodeCudaGraphRunner)
         with (
             self.draft.build_context(),
             get_spec().override(speculative_eagle_topk=self._topk(depth)),
             self._capturing(depth),
             swapped(drafter, _capture_cuda_graphs=capture_draft_if_it_runs),
-            swapped(self.target, _get_attention_backend=self._target_backend),
+            swapped(self.target, _get_attention_backend=for_target(self._target_backend)),
+            swapped(eagle_worker_v2, DecodeCudaGraphRunner=graph_runner),
         ):
             return self.worker.build_adaptive_runtime_state(depth, self.widths[depth])

@@ -1,9 +1,10 @@
-"""An off step: SGLang's one-node verify, with the fill in place of the draft's extend."""
+"""An off step: a decode step or SGLang's one-node verify, with the fill for the draft's extend."""
 
 from abc import ABC, abstractmethod
 from typing import Any
 
 from specdial.releases.common.attach import is_prefill
+from specdial.releases.one_worker.decode import is_ordinary
 from specdial.releases.one_worker.depths import BaseDepths, Depths
 from specdial.releases.one_worker.draft import Draft
 from specdial.runtime.switch import Counters
@@ -12,6 +13,7 @@ from specdial.wrapping import swapped, wrap
 
 class BaseSteps(ABC):
     unverifiable = ("penalties", "min_new_tokens")
+    off_step = "verify"
 
     def __init__(self, worker: Any, depths: BaseDepths, draft: Any, counters: Counters) -> None:
         self.depths, self.draft, self.counters = depths, draft, counters
@@ -33,24 +35,33 @@ class BaseSteps(ABC):
         if self.depth:
             if self.draft.any_parked:
                 self.resume(batch)
+            if self.depth == self.depths.full_depth:
+                return stock(batch, **kwargs)
             with self.depths.at(self.depth):
                 return stock(batch, **kwargs)
         # The scheduler waits for the new lengths. They are known before the forward pass, so it
         # can prepare the next step meanwhile, as it does on a plain server.
+        lens = batch.seq_lens + 1
         if publish := kwargs.pop("on_publish", None):
-            publish(batch.seq_lens + 1)
-        with self.depths.at(0):
-            if self.eager:
-                self.depths.target.decode_cuda_graph_runner = None  # leaving the depth puts it back
-            result = stock(batch, **kwargs)
+            publish(lens)
+        result = self._off(stock, batch, lens, kwargs)
         result.specdial_plain = True  # the patches keep it out of the figures of speculation
         self.counters.plain_graph_steps += bool(result.can_run_cuda_graph)
         return result
 
+    def _off(self, stock: Any, batch: Any, lens: Any, kwargs: dict[str, Any]) -> Any:
+        with self.depths.at(0):
+            if self.eager:
+                self.depths.target.decode_cuda_graph_runner = None  # leaving the depth puts it back
+            return stock(batch, **kwargs)
+
 
 class Steps(BaseSteps):
+    depths: Depths
+
     def __init__(self, worker: Any, depths: Depths, draft: Draft, counters: Counters) -> None:
         super().__init__(worker, depths, draft, counters)
+        self.off_step = "decode" if depths.decoder else "verify"
         self.extend = worker.draft_worker._draft_extend_for_decode
         wrap(worker.draft_worker, "_draft_extend_for_decode", self._draft_decode)
         wrap(worker.draft_worker, "_draft_extend_for_prefill", self._draft_prefill)
@@ -58,6 +69,16 @@ class Steps(BaseSteps):
     def resume(self, batch: Any) -> None:
         with self.depths.at(0):
             self.draft.resume(batch, self.extend)
+
+    def _off(self, stock: Any, batch: Any, lens: Any, kwargs: dict[str, Any]) -> Any:
+        decoder = self.depths.decoder
+        if decoder is None or batch.forward_mode.is_idle():
+            return super()._off(stock, batch, lens, kwargs)
+        if is_ordinary(batch) and not self.eager:
+            with self.depths.decoding:
+                return decoder.step(batch, lens)
+        with decoder.under_verify():
+            return super()._off(stock, batch, lens, kwargs)
 
     def _draft_decode(self, stock: Any, batch: Any, result: Any, **kwargs: Any) -> None:
         if self.depth or self.draft.why_no_fill:

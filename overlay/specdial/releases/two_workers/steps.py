@@ -20,6 +20,7 @@ class Steps:
     """Attached to one worker. `begin` must be called before each of its forward passes."""
 
     unverifiable: tuple[str, ...] = ("min_p", "penalties", "min_new_tokens")
+    off_step = "decode"
 
     depths: Depths
 

@@ -1,0 +1,125 @@
+"""A true decode step in a worker that only knows how to verify.
+
+A one-node verify gives the same token, but through the attention kernels of a prefill.
+"""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from sglang.srt.configs.hybrid_arch import mambaish_config
+from sglang.srt.model_executor.forward_batch_info import (
+    CaptureHiddenMode,
+    ForwardBatch,
+    ForwardMode,
+)
+from sglang.srt.model_executor.runner import base_runner
+from sglang.srt.runtime_context import get_exec, get_parallel, get_spec
+from sglang.srt.speculative import eagle_worker_common
+from sglang.srt.speculative.eagle_info import EagleDraftInput
+from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
+from torch import Tensor
+
+from specdial.errors import SpecdialError
+from specdial.releases.one_worker.draft import Draft
+from specdial.runtime.upkeep import POOLS
+from specdial.wrapping import swapped
+
+VARIABLE = "SPECDIAL_OFF_STEP"
+NO_SPECULATION = dict.fromkeys(
+    f"speculative_{name}" for name in ("algorithm", "num_steps", "eagle_topk", "num_draft_tokens")
+)
+
+
+def can_decode(worker: Any, draft: Draft) -> bool:
+    """Anything that keeps state of its own around a verify stays with the verify."""
+    wanted = os.environ.get(VARIABLE) or "decode"
+    if wanted not in ("decode", "verify"):
+        raise SpecdialError(f"{VARIABLE} is {wanted!r}. Set it to decode or verify, or unset it.")
+    target = worker.target_worker.model_runner
+    return (
+        wanted == "decode"
+        and not draft.why_no_fill
+        and type(target.token_to_kv_pool).__name__ in POOLS
+        and mambaish_config(target.model_config) is None
+        and not target.ngram_embedding_manager.enabled
+        and not get_exec().overlap.enable_two_batch_overlap
+        and get_parallel().attn_dp_size == 1
+        and not worker.plan_stream
+    )
+
+
+def is_ordinary(batch: Any) -> bool:
+    """Whether the scheduler needs nothing of a step but its tokens."""
+    info = batch.sampling_info
+    if batch.return_logprob or batch.has_grammar or batch.return_hidden_states:
+        return False
+    if info.sampling_mask_batch_indices is not None:
+        return False
+    if facts := getattr(info, "facts", None):
+        return not (facts.edits_logits or facts.seeded)
+    seeded = info.sampling_seed is not None
+    return not (seeded or info.has_custom_logit_processor or info.has_watermark_candidates)
+
+
+class Decoder:
+    def __init__(self, worker: Any, draft: Draft) -> None:
+        self.worker, self.draft = worker.target_worker, draft
+        self.runner = self.worker.model_runner
+        self.hidden_mode = CaptureHiddenMode["NULL" if draft.standalone else "FULL"]
+        self.ones: dict[int, Tensor] = {}
+
+    @contextlib.contextmanager
+    def building(self) -> Iterator[None]:
+        """Backends and graph runners that are made here are those of a plain server."""
+        mode = max(self.hidden_mode, base_runner.get_server_return_hidden_states_mode())
+        with (
+            swapped(self.runner, spec_algorithm=SpeculativeAlgorithm.NONE),
+            swapped(base_runner, get_server_return_hidden_states_mode=lambda: mode),
+            get_spec().override(**NO_SPECULATION),
+        ):
+            yield
+
+    def _prepare(self, batch: Any, tokens: Tensor, lens: Tensor) -> Any:
+        """The scheduler has allocated ahead, and undoes what a step assigns on its batch."""
+        batch.input_ids = tokens.long()
+        batch.out_cache_loc = self.draft.table[batch.req_pool_indices, batch.seq_lens].long()
+        step = object.__new__(type(batch))
+        step.__dict__ = batch.__dict__.copy()
+        step.spec_info, step.spec_algorithm, step.seq_lens = None, SpeculativeAlgorithm.NONE, lens
+        step.seq_lens_sum = None
+        if batch.seq_lens_cpu is not None:
+            step.seq_lens_cpu = batch.seq_lens_cpu + 1
+        return step
+
+    def step(self, batch: Any, lens: Tensor) -> Any:
+        """Of an ordinary batch, with the result in the form of a verify's. `lens` are the new."""
+        step, count = self._prepare(batch, batch.spec_info.bonus_tokens, lens), len(batch.reqs)
+        self.runner.shared_read_done_event = None
+        result = self.worker.forward_batch_generation(step, capture_hidden_mode=self.hidden_mode)
+        # The scheduler asks the draft when it may write the slot table. The fill never reads that.
+        self.draft.runner.shared_read_done_event = self.runner.shared_read_done_event
+        if count not in self.ones:
+            self.ones[count] = torch.ones_like(lens, dtype=torch.int32)
+        result.accept_lens, result.speculative_num_draft_tokens = self.ones[count], 1
+        result.new_seq_lens, result.extra_keep_alive_refs = lens, [step]
+        result.next_draft_input = EagleDraftInput(bonus_tokens=result.next_token_ids.int())
+        self.draft.after_decode(batch, result)
+        return result
+
+    def under_verify(self) -> Any:
+        """For other batches: SGLang's verify samples, from the logits of a decode step."""
+        return swapped(eagle_worker_common, eagle_prepare_for_verify=self._prepare_verify)
+
+    def _prepare_verify(self, verify: Any, _pool: Any, batch: Any, _worker: Any) -> Any:
+        forward_batch = ForwardBatch.init_new(
+            self._prepare(batch, verify.draft_token, batch.seq_lens + 1),
+            self.runner,
+            capture_hidden_mode=self.hidden_mode,
+            return_hidden_states_before_norm=False,
+        )
+        batch.forward_mode = ForwardMode.TARGET_VERIFY
+        graphs = self.runner.decode_cuda_graph_runner
+        return forward_batch, bool(graphs and graphs.can_run_graph(forward_batch))
