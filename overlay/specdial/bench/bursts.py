@@ -3,7 +3,7 @@
 import bisect
 from typing import Any
 
-from specdial.bench.traffic import Stream, Traffic, accepted, now
+from specdial.bench.traffic import Stream, Traffic, accepted
 
 HOVER_STEPS = 2  # between a request's coming and its going, and before the next one
 
@@ -18,7 +18,7 @@ def steady(traffic: Traffic, requests: int, seconds: float) -> Figures:
         traffic.wait(lambda: any(s.ended for s in streams), seconds)
         traffic.watched = streams[-1]
         traffic.wait(lambda: len(streams[-1].times) > 2 or any(s.ended for s in streams))
-    end = min(stream.ended or now() for stream in streams)
+    end = min(stream.ended or traffic.now() for stream in streams)
     running = [stream for stream in streams if stream.started and stream.times[1] <= end]
     start = max(stream.times[1] for stream in running)
     gaps = []
@@ -28,7 +28,7 @@ def steady(traffic: Traffic, requests: int, seconds: float) -> Figures:
         if last > first:
             gaps.append((stream.times[last] - start) / (stream.counts[last] - stream.counts[first]))
     if not gaps:  # the answers were too short for a window
-        return _whole(streams, streams[0].times[0], now())
+        return _whole(streams, streams[0].times[0], traffic.now())
     rate = sum(1 / gap for gap in gaps) * len(running) / len(gaps)
     return {**_figures(streams, rate, gaps), "running": len(running)}
 
@@ -40,9 +40,9 @@ def trace(traffic: Traffic, quiet: int, busy: int, seconds: float) -> Figures:
         traffic.add(busy - quiet)
         traffic.wait(lambda: False, seconds)
         traffic.drop(1)
-        middle = now()
+        middle = traffic.now()
         traffic.wait(lambda: False, seconds)
-        end = now()
+        end = traffic.now()
     # The crowd takes a step or two to leave, so each half's rate is weighted as a half.
     halves = [_rate(traffic.streams, *half) for half in ((middle, end), (start, middle))]
     return {
@@ -56,12 +56,12 @@ def hover(traffic: Traffic, threshold: int, seconds: float) -> Figures:
     """One request more than the threshold comes and goes every few steps."""
     with traffic:
         start = _settle(traffic, threshold)
-        while now() < start + seconds:
+        while traffic.now() < start + seconds:
             _arrive(traffic, 1)
             traffic.wait_steps(HOVER_STEPS)
             traffic.drop(1)
             traffic.wait_steps(HOVER_STEPS)
-        end = now()
+        end = traffic.now()
     return _whole(traffic.streams, start, end)
 
 
@@ -77,7 +77,7 @@ def _arrive(traffic: Traffic, requests: int) -> None:
 def _settle(traffic: Traffic, requests: int) -> float:
     traffic.replacing = True
     _arrive(traffic, requests)
-    return now()
+    return traffic.now()
 
 
 def _rate(streams: list[Stream], start: float, end: float) -> float:

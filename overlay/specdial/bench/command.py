@@ -72,6 +72,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--temperature", "of the requests", 0, type=amount)
     add("--cold", "flush the prefix cache before each burst", action="store_true")
     add("--in-turn", "never run two servers at once", action="store_true")
+    together = "on a CPU: run the servers at once on one core, and count their processor time"
+    add("--side-by-side", together, action="store_true")
     add("--out", "the JSON result (default: a new file named by the time)", type=Path)
     add("--plot", "a PNG, SVG or PDF file (default: beside the result)", type=Path)
     add("--report", "print an earlier result, and measure nothing", type=Path, metavar="FILE")
@@ -96,6 +98,7 @@ def _plan(args: argparse.Namespace, hover: int | None) -> Plan:
         trace=args.trace or [loads[0], loads[-1]],
         hover=hover,
         cold=bool(args.cold),
+        side_by_side=bool(getattr(args, "side_by_side", False)),
         **{name: getattr(args, name) for name in same},
     )
     if not plan.points():
@@ -115,6 +118,8 @@ def _one_server(args: argparse.Namespace) -> tuple[Plan, dict[str, Any], str | N
         raise SpecdialError(f"--url has {', '.join(variants.LIVE)}, but no {others[0]}.")
     if args.cold:
         raise SpecdialError("--cold would flush the cache of a server in use. Drop it, or --url.")
+    if getattr(args, "side_by_side", False):
+        raise SpecdialError("--side-by-side starts servers of its own. Drop it, or --url.")
     options = flags.split(args.server_flags)
     tokenizer = " ".join(options.pop("--tokenizer-path", [])) or None
     for name in options:
@@ -141,13 +146,17 @@ def _own_servers(args: argparse.Namespace) -> tuple[Plan, dict[str, Any], str | 
     fixed = variants.fixed_setting(given)
     notes: list[str] = []
     plan = _plan(args, fixed.threshold if "threshold" in names else None)
-    launches = variants.plan(given, names, plan.largest, notes)
+    if plan.side_by_side and (args.in_turn or given.common.get("--device") != ["cpu"]):
+        raise SpecdialError("--side-by-side needs --device cpu, and excludes --in-turn.")
+    launches = variants.plan(given, names, plan.largest, notes, apart=plan.side_by_side)
 
     def measure(rounds: Rounds) -> None:
         rounds.result.notes += notes
         fleet = Fleet(launches, args.in_turn, rounds.result.notes, say)
         while fleet.waiting:
             with fleet.next_group(rounds.prepare) as group:
+                if plan.side_by_side:
+                    fleet.share_a_core()
                 if group:
                     rounds.run(group, fleet.note_memory)
                     _checks(rounds, group)

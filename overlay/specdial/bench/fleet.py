@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from specdial.bench import memory
+from specdial.bench import core, memory
 from specdial.bench.targets import Target
 from specdial.bench.variants import Launch
 from specdial.errors import SpecdialError
@@ -46,6 +46,11 @@ class Fleet:
                             f"The {targets[0].name} server stopped. Its log ends:\n{tail}"
                         ) from error
                 raise
+
+    def share_a_core(self) -> None:
+        for server, targets in self.servers.items():
+            for target in targets:
+                target.clock = core.share(server.pid)
 
     def note_memory(self) -> None:
         for server, targets in self.servers.items():

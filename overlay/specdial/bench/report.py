@@ -78,6 +78,8 @@ def _notes(result: Result) -> list[str]:
         notes.append("The run was cut short.")
     if any(row["pairs"] < ENOUGH_PAIRS for row in result.summary["ratios"]):
         notes.append(f"Some ratios have fewer than {ENOUGH_PAIRS} pairs. Do not rely on them.")
+    if result.settings.get("side_by_side"):
+        notes.append("The servers ran at once on one core. Times are each one's processor time.")
     if len(result.groups) > 1:
         order = "; then ".join(", ".join(group) for group in result.groups)
         notes.append(

@@ -2,7 +2,8 @@
 
 import itertools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,6 +38,7 @@ class Plan:
     tokens: int
     temperature: float
     cold: bool
+    side_by_side: bool = False
 
     def points(self) -> list[tuple[str, int]]:
         """Each part, with the largest load that it reaches."""
@@ -112,7 +114,7 @@ class Rounds:
         if self.plan.cold:
             target.admin.flush_cache()
         prompts = itertools.islice(itertools.cycle(self.prompts), offset % len(self.prompts), None)
-        return Traffic(target.client, target.admin, prompts, self.sampling)
+        return Traffic(target.client, target.admin, prompts, self.sampling, target.clock)
 
     def whole_answers(self, target: Target, load: int) -> list[float]:
         """Each request's milliseconds for a token, from its first to its last."""
@@ -133,6 +135,21 @@ class Rounds:
         counted = {name: count - before[name] for name, count in target.counters().items()}
         place = {"part": part, "load": load, "variant": target.name, "round": index}
         return {**place, **figures, **counted}
+
+    def _bursts(
+        self, targets: list[Target], part: str, load: int, index: int
+    ) -> Iterator[dict[str, Any]]:
+        def burst(target: Target) -> dict[str, Any]:
+            return self.burst(target, part, load, index)
+
+        # Reversing every second round cancels a drift, and keeps neighbours together.
+        ordered = targets[:: -1 if index % 2 else 1]
+        if not (self.plan.side_by_side and ordered):
+            return map(burst, ordered)
+        pool = ThreadPoolExecutor(len(ordered))
+        figures = pool.map(burst, ordered)
+        pool.shutdown(wait=False)  # so that Ctrl-C does not wait for the bursts
+        return figures
 
     def run(self, targets: list[Target], note_memory: Callable[[], None] = lambda: None) -> None:
         plan, result = self.plan, self.result
@@ -156,11 +173,10 @@ class Rounds:
         )
         result.groups.append([target.name for target in targets])
         for index, (part, load) in itertools.product(range(plan.pairs), work):
-            # Reversing every second round cancels a drift, and keeps neighbours together.
-            for target in work[part, load][:: -1 if index % 2 else 1]:
-                result.bursts.append(self.burst(target, part, load, index))
-                label = f"round {index + 1}, {part} at {load}, {target.name}"
-                progress.advance((part, load, target.name), label)
+            for burst in self._bursts(work[part, load], part, load, index):
+                result.bursts.append(burst)
+                label = f"round {index + 1}, {part} at {load}, {burst['variant']}"
+                progress.advance((part, load, burst["variant"]), label)
             note_memory()
             result.variants.update({target.name: target.facts() for target in targets})
             result.save()

@@ -6,11 +6,12 @@ import json
 import shlex
 import sys
 import urllib.parse
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from specdial.bench import variants
+from specdial.bench.traffic import now
 from specdial.bench.variants import Setting
 from specdial.control.settings import LIVE_FIELDS, Settings
 from specdial.errors import SpecdialError
@@ -28,6 +29,7 @@ class Target:
     setting: Setting | None = None
     largest: float = float("inf")  # load at which it is still what its name says
     memory: dict[str, float] = field(default_factory=dict)
+    clock: Callable[[], float] = now
 
     def __post_init__(self) -> None:
         self.state = self.info["internal_states"][0]

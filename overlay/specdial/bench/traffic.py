@@ -16,6 +16,7 @@ from specdial.errors import SpecdialError
 from specdial.harness.client import Client
 
 ACCEPTED = ("spec_num_correct_drafts", "spec_accept_token_num")  # by release
+SLOWEST = 100  # seconds of waiting for one of a clock, which stands still on an idle server
 now = time.perf_counter
 
 
@@ -46,8 +47,15 @@ class Stream:
 
 class Traffic:
     def __init__(
-        self, client: Client, admin: Client, prompts: Iterator[list[int]], sampling: dict[str, Any]
+        self,
+        client: Client,
+        admin: Client,
+        prompts: Iterator[list[int]],
+        sampling: dict[str, Any],
+        clock: Callable[[], float] = now,
     ) -> None:
+        """Every time is read from `clock`, which may run slower than the wall's."""
+        self.now = clock
         self.client, self.admin, self.prompts, self.sampling = client, admin, prompts, sampling
         self.streams: list[Stream] = []
         self.replacing = False  # whether a request that ends is followed by another
@@ -80,8 +88,12 @@ class Traffic:
         del self._groups[keep:]
 
     def wait(self, done: Callable[[], object], seconds: float | None = None) -> None:
+        end, limit = self.now() + (seconds or 0), now() + SLOWEST * (seconds or 0)
         with self._changed:
-            self._changed.wait_for(lambda: self._error or done(), seconds)
+            while not self._changed.wait_for(lambda: self._error or done(), seconds):
+                if (left := end - self.now()) <= 0 or now() > limit:
+                    break
+                seconds = max(left, 0.005)
         if self._error:
             raise SpecdialError(self._error)
 
@@ -107,7 +119,7 @@ class Traffic:
         return bool(open_)
 
     def _send(self, count: int, group: list[Stream]) -> list[Stream]:
-        name, sent = uuid.uuid4().hex, now()
+        name, sent = uuid.uuid4().hex, self.now()
         streams = [Stream(f"{name}-{n:06}" if n else name, [sent]) for n in range(count)]
         with self._changed:
             prompts = list(itertools.islice(self.prompts, count))
@@ -133,12 +145,12 @@ class Traffic:
             for stream in streams:
                 if not (stream.ended or stream.dropped):
                     error = error or "The server closed a request before its end."
-                stream.ended = stream.ended or now()
+                stream.ended = stream.ended or self.now()
             self._error = self._error or error
             self._changed.notify_all()
 
     def _note(self, stream: Stream, meta: dict[str, Any], group: list[Stream]) -> None:
-        moment = now()
+        moment = self.now()
         with self._changed:
             stream.last = meta
             if meta.get("completion_tokens", 0) > stream.counts[-1]:

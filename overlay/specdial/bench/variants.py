@@ -59,8 +59,11 @@ def _lack_of_adaptive(flags: Flags, zero: bool) -> str | None:
     return None
 
 
-def plan(flags: Flags, names: list[str], largest: int, notes: list[str]) -> list[Launch]:
-    """The switching server comes first, since it is the likeliest to refuse the flags."""
+def plan(
+    flags: Flags, names: list[str], largest: int, notes: list[str], apart: bool = False
+) -> list[Launch]:
+    """The switching variants share a server, unless they must be `apart`. They come first, since
+    they are the likeliest to refuse the flags."""
     # An idle server must leave the cores alone, and each must admit the largest load.
     plain = words({"--max-running-requests": [str(largest)], **flags.common, "--sleep-on-idle": []})
     stock, fixed = [*plain, *words(flags.speculation)], fixed_setting(flags)
@@ -74,7 +77,8 @@ def plan(flags: Flags, names: list[str], largest: int, notes: list[str]) -> list
     # A schedule's depths get graphs only if the server starts with it.
     alone = ["threshold"] if "threshold" in ours and fixed.schedule else []
     launches = []
-    for group in filter(None, ([name for name in ours if name not in alone], alone)):
+    groups = [[n] for n in ours] if apart else [[n for n in ours if n not in alone], alone]
+    for group in filter(None, groups):
         values = ours[group[0]].values()
         ceiling = max(ours[name].graph_ceiling for name in group)
         if flags.control and flags.control.max_batch:
