@@ -1,9 +1,9 @@
 """Host time of one decision, and of the learning that `auto` does every few steps. CPU."""
 
 import random
+import statistics
 import time
 
-from specdial.control.auto import PLAN_EVERY
 from specdial.control.costs import Timing
 from specdial.control.settings import Settings
 from specdial.runtime.switch import Load, Switch
@@ -19,16 +19,16 @@ def microseconds(settings: Settings) -> list[float]:
         started = time.perf_counter()
         depth = switch.decode(load)
         times.append((time.perf_counter() - started) * 1e6)
-        if switch.measuring:
+        if switch.measuring and switch.learner.timed:
             seconds = (0.006 + 0.002 * depth) * rng.lognormvariate(0, 0.2)
             switch.learner.timings.append(Timing(depth, REQUESTS, 500, seconds))
+        if depth:
             switch.verified(depth, [rng.randint(0, depth) for _ in range(REQUESTS)])
     return times
 
 
 if __name__ == "__main__":
     threshold, auto = microseconds(Settings(8)), microseconds(Settings(auto=True))
-    learning = auto[PLAN_EVERY - 1 :: PLAN_EVERY]
-    deciding = (sum(auto) - sum(learning)) / (STEPS - len(learning))
+    deciding = statistics.median(auto)
     print(f"threshold: {sum(threshold) / STEPS:.1f} us for each step")
     print(f"auto: {deciding:.1f} us to decide, {sum(auto) / STEPS:.1f} us with learning spread out")

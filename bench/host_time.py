@@ -1,7 +1,8 @@
 """Host time that specdial's own code adds to a step, and the fill's torch operations.
 
-A real scheduler serves a tiny model on the CPU. A clock in it charges each moment to specdial, to
-the fill or to SGLang. Run it with the python that scripts/env prints.
+A real scheduler serves a model on the CPU. A clock in it charges each moment to specdial, to the
+fill or to SGLang. The model is as small as can be, since a GPU's work does not pass through the
+host's caches. Run it with the python that scripts/env prints.
 """
 
 import argparse
@@ -18,48 +19,61 @@ from pathlib import Path
 from typing import Any
 
 from specdial import wrapping
-from specdial.control.auto import PLAN_EVERY
 from specdial.harness.client import greedy
 from specdial.harness.server import CPU_ENVIRONMENT, CPU_FLAGS, Server
 
 CASES = [(8, 128), (64, 128), (256, 128), (64, 1280)]  # requests and context
 MODES = {"off": 0, "on": 256, "auto": "auto"}
-STEPS, KEY = 44, "host-time"
+SIZES = {
+    **{"hidden_size": 16, "intermediate_size": 16, "head_dim": 4},
+    **{"num_attention_heads": 1, "num_key_value_heads": 1},
+}
+COLUMNS = (*MODES, "inputs", "fill")
+STEPS, KEY = 200, "host-time"
 # What an off step calls in SGLang's place, and a plain server calls too.
 SGLANGS = {
     "managers.tp_worker.TpModelWorker": ["forward_batch_generation"],
     "managers.schedule_batch.ScheduleBatch": ["prepare_for_decode", "get_model_worker_batch"],
     "managers.overlap_utils.FutureMap": ["publish"],
 }
+# What makes an off step's input tensors, in place of SGLang's code that makes a verify's.
+INPUTS = {
+    "one_worker.steps.BaseSteps": ["_lengths"],
+    "one_worker.decode.Decoder": ["_prepare", "_finish"],
+    "two_workers.steps.WithoutOverlap": ["_prepare"],
+    "two_workers.steps.V2": ["_prepare"],
+}
 
 
 class Ledger:
     def __init__(self) -> None:
         self.account, self.since = "sglang", time.perf_counter()
-        self.step: dict[str, float] = dict.fromkeys(("sglang", "ours", "fill"), 0.0)
+        self.step: dict[str, float] = dict.fromkeys(("sglang", "ours", "inputs", "fill"), 0.0)
         self.steps: list[tuple[int, dict[str, float]]] = []
         self.operations: Counter[str] = Counter()
 
-    def turn(self, account: str) -> str:
-        now, before = time.perf_counter(), self.account
-        self.step[before] += now - self.since
-        self.account, self.since = account, now
-        return before
-
     def charged(self, account: str, function: Callable[..., Any]) -> Callable[..., Any]:
+        """The clock stands still while the books are kept."""
+        clock = time.perf_counter
+
         @functools.wraps(function)
         def run(*args: Any, **kwargs: Any) -> Any:
-            before = self.turn(account)
+            now = clock()
+            before, self.account = self.account, account
+            self.step[before] += now - self.since
+            self.since = clock()
             result = function(*args, **kwargs)
-            self.turn(before)
+            now = clock()
+            self.step[account] += now - self.since
+            self.account, self.since = before, clock()
             return result
 
         return run
 
-    def next_step(self, stock: Any, switch: Any, load: Any, *rest: Any) -> Any:
-        self.steps.append((load.running, self.step))
+    def next_step(self, stock: Any, attachment: Any, batch: Any, *rest: Any) -> Any:
         self.step = dict.fromkeys(self.step, 0.0)
-        return stock(switch, load, *rest)
+        self.steps.append((len(batch.reqs) * batch.forward_mode.is_decode(), self.step))
+        return stock(attachment, batch, *rest)
 
     def report(self, stock: Any, switch: Any) -> Any:
         steps, self.steps = self.steps, []
@@ -93,19 +107,26 @@ def serve() -> None:
         if ours:
             setattr(owner, name, ledger.charged("ours", getattr(owner, name)))
 
-    def spare(module: Any, name: str, methods: list[str]) -> None:
+    def spare(module: Any, name: str, methods: list[str], account: str) -> None:
         owner = getattr(module, name)
         for method in filter(functools.partial(hasattr, owner), methods):
-            setattr(owner, method, ledger.charged("sglang", getattr(owner, method)))
+            setattr(owner, method, ledger.charged(account, getattr(owner, method)))
 
     wrapping.wrap = timed_wrap
     from specdial.runtime.parking import Filler
     from specdial.runtime.switch import Switch
 
-    for path, methods in SGLANGS.items():
-        module, _, name = f"sglang.srt.{path}".rpartition(".")
-        wrapping.on_import(module)(functools.partial(spare, name=name, methods=methods))
-    wrap(Switch, "decode", ledger.next_step)
+    for package, account, classes in (
+        ("sglang.srt", "sglang", SGLANGS),
+        ("specdial.releases", "inputs", INPUTS),
+    ):
+        for path, methods in classes.items():
+            module, _, name = f"{package}.{path}".rpartition(".")
+            hook = functools.partial(spare, name=name, methods=methods, account=account)
+            wrapping.on_import(module)(hook)
+    wrapping.on_import("sglang.srt.managers.scheduler")(
+        lambda module: wrap(module.Scheduler, "run_batch", ledger.next_step)
+    )
     wrap(Switch, "status", ledger.report)
     wrap(Filler, "write", ledger.count_once)
     wrapping.replace(Filler, write=ledger.charged("fill", Filler.write))
@@ -115,14 +136,13 @@ def serve() -> None:
 
 
 def microseconds(steps: list[dict[str, float]], account: str) -> float:
-    """Medians, against interruptions, for each place in auto's cycle of learning."""
-    places = (steps[place::PLAN_EVERY] for place in range(PLAN_EVERY))
-    return 1e6 * statistics.fmean(statistics.median(s[account] for s in each) for each in places)
+    """The mean, since `auto` plans on few of the steps."""
+    return 1e6 * statistics.fmean(step[account] for step in steps)
 
 
 def measure(server: Server) -> None:
     print("{release}, {worker}. Microseconds a step:".format(**server.status()))
-    print(f"{'requests':>8} {'context':>8}", *(f"{name:>6}" for name in (*MODES, "fill")))
+    print(f"{'requests':>8} {'context':>8}", *(f"{name:>6}" for name in COLUMNS))
     for requests, context in CASES:
         prompts, figures = [[3 + n % 100 for n in range(context)]] * requests, {}
         server.generate(prompts[:1], greedy(1))
@@ -133,8 +153,9 @@ def measure(server: Server) -> None:
             status = server.status()
             steps = [step for running, step in status["steps"][2:] if running == requests]
             figures[mode] = microseconds(steps, "ours")
-            figures.setdefault("fill", microseconds(steps, "fill"))
-        cells = (f"{figures[name]:6.0f}" for name in (*MODES, "fill"))
+            for account in ("inputs", "fill"):
+                figures.setdefault(account, microseconds(steps, account))
+        cells = (f"{figures[name]:6.0f}" for name in COLUMNS)
         print(f"{requests:8} {context:8}", *cells, flush=True)
     print("The fill: {others} torch operations, and {views} views.".format(**status["operations"]))
 
@@ -147,6 +168,7 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as folder:
         both: dict[str, Any] = {
+            **SIZES,
             "max_position_embeddings": 2048,
             "eagle_config": {"eagle_aux_hidden_state_layer_ids": [0, 1, 2]},
         }
@@ -154,7 +176,8 @@ def main() -> None:
         flags = [*CPU_FLAGS, *smol.CHAIN, "--model-path", target, "--dtype", "float32"]
         flags += ["--speculative-draft-model-path", tiny.write_draft(Path(folder, "draft"), **both)]
         flags += ["--speculative-disable-batch-threshold", 256, "--max-running-requests", 256]
-        flags += ["--max-total-tokens", 100_000, "--admin-api-key", KEY]
+        flags += ["--max-total-tokens", 120_000, "--admin-api-key", KEY]
+        flags += ["--load-format", "dummy", "--speculative-skip-draft-check"]
         variables = {**CPU_ENVIRONMENT, "SGLANG_ENABLE_SPEC_V2": str(not args.no_overlap)}
         flags += ["--disable-overlap-schedule"] * args.no_overlap
         with Server(flags, variables, launcher=(sys.executable, __file__)) as server:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
+from types import MethodType
 from typing import Any
 
 import wrapt
@@ -21,11 +22,13 @@ def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
     """Calls to `owner.name(...)` become `wrapper(original, ...)`. On a class, `self` comes next."""
     original = _existing(owner, name)
 
-    @functools.wraps(original)
     def wrapped(*args: Any, **kwargs: Any) -> Any:
         return wrapper(original, *args, **kwargs)
 
-    setattr(owner, name, wrapped)
+    # A bound method takes no `self`, so it can do without a frame of Python on every step.
+    bound = isinstance(original, MethodType | functools.partial) and not isinstance(owner, type)
+    outer = functools.partial(wrapper, original) if bound else wrapped
+    setattr(owner, name, functools.wraps(original)(outer))
 
 
 def replace(owner: Any, **values: Any) -> None:

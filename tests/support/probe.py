@@ -1,6 +1,7 @@
 """Lives in a scheduler process: delays arrivals to exact steps, and reads the draft's state."""
 
 import copy
+import functools
 import gc
 import inspect
 import random
@@ -29,6 +30,15 @@ def install(folder):
         threading.Thread(target=probe.serve, args=(listener,), daemon=True).start()
 
     wrap(Scheduler, "__init__", start)
+
+
+def _wrapper(item):
+    """What `wrap` was given, if it made this object."""
+    if type(item) is functools.partial and hasattr(item, "__wrapped__"):
+        return item.func
+    if type(item) is FunctionType and item.__code__.co_filename.endswith("specdial/wrapping.py"):
+        return inspect.getclosurevars(item).nonlocals.get("wrapper", print)
+    return print
 
 
 class Flipper:
@@ -193,16 +203,12 @@ class Probe:
         """The file and name of everything in SGLang that the switch has wrapped."""
         found = set()
         gc.unfreeze()
-        for function in [item for item in gc.get_objects() if type(item) is FunctionType]:
-            if (
-                function.__code__.co_filename.endswith("specdial/wrapping.py")
-                and function.__closure__
-            ):
-                by = inspect.getclosurevars(function).nonlocals.get("wrapper", print).__module__
-                ours = by.startswith("specdial.") and not by.endswith(".cpu")
-                if ours and function.__module__.startswith("sglang."):
-                    path = function.__module__.removeprefix("sglang.").replace(".", "/")
-                    found.add((f"{path}.py", function.__qualname__))
+        for function in gc.get_objects():
+            by = _wrapper(function).__module__ or ""
+            ours = by.startswith("specdial.") and not by.endswith(".cpu")
+            if ours and function.__module__.startswith("sglang."):
+                path = function.__module__.removeprefix("sglang.").replace(".", "/")
+                found.add((f"{path}.py", function.__qualname__))
         return found
 
     def check_fill(self, mistake):

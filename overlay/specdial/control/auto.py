@@ -26,6 +26,7 @@ PATIENCE = 120  # steps without a trial, after which one may use the credit that
 # A trial may be paid for later. It can borrow a step for each LOAN of gain that it promises, and
 # the debt stays within LOANS average steps.
 LOAN, LOANS = 0.015, 8
+CAUTION = 2  # widens the doubt about a cost, since a wrong belief keeps its own test away
 REPAID = 0.2  # of new credit, so that trials go on meanwhile
 # A plan has one depth for each range of batch sizes. These are the ranges' upper ends.
 SIZES = sorted({round(2 ** (quarter / 4)) for quarter in range(41)} | {48})
@@ -76,6 +77,7 @@ class Planner:
         self.price = 0.0  # of the trial in the last plan
         self.untried = 0  # steps since the last trial
         self.chosen = -1  # the last plan's depth for the load of its time
+        self.lacking = math.inf  # the credit that a trial worth making still needs
         self.catch_up, self.behind = CatchUpCost(), 0  # tokens that a draft model has missed
         lower_ends = [1, *(size + 1 for size in SIZES[:-1])]
         middles = [(low * high) ** 0.5 for low, high in zip(lower_ends, SIZES, strict=True)]
@@ -89,7 +91,7 @@ class Planner:
             timings = [timing for timing in timings if timing.depth != CATCH_UP]
             self.catch_up.learn(passes)
             self.credit = max(self.credit - sum(timing.seconds for timing in passes), 0)
-        self.costs.learn(timings)
+        self.costs.learn(timings, steps)
         self.yields.learn(tally, steps)
         if timings:
             _, self.requests, self.context, _ = timings[-1]
@@ -125,12 +127,15 @@ class Planner:
             plan = plan._replace(catch_up=round(1e6 * self.catch_up.of_a_token(step) / step))
         if not explore:
             return plan
-        row = int(best[column])
+        row, self.lacking = int(best[column]), math.inf
         trial = self._trial(row) if self.requests <= self.ceiling else -1
         before, self.chosen = self.chosen, plan.depths[column]
         rest = PLAN_EVERY
-        if trial < 0 and self.chosen == before:
-            steps = REST_SECONDS / math.exp(self._log_seconds[row, column])
+        if trial < 0 and self.chosen == before and not self.yields.moving:
+            pause = min(REST_SECONDS, self.lacking / EXPLORING)
+            steps = pause / math.exp(self._log_seconds[row, column]) + 1
+            if self.untried < PATIENCE:
+                steps = min(steps, PATIENCE - self.untried)
             rest = int(min(max(steps, PLAN_EVERY), LONGEST_REST))
         return plan._replace(trial_depth=trial, trial_requests=self.requests, rest=rest)
 
@@ -139,13 +144,15 @@ class Planner:
         column = _range(self.requests)
         seconds, rates = np.exp(self._log_seconds[:, column]).tolist(), self._log_rates[:, column]
         most = LOANS * self.savings / EXPLORING / max(self.saved_steps, 1)
-        if self.credit + max(most - self.debt, 0) < min(seconds):
+        if (lacking := min(seconds) - self.credit - max(most - self.debt, 0)) > 0:
+            self.lacking = lacking
             return -1
         hopeful = np.log(self.yields.tokens(self.depths, optimism=1)) - self._log_tokens
         worth = [0.0] * len(self.depths)
         for row, depth in enumerate(self.depths):
             if row != best:
                 doubt = self.costs.doubt(depth, self.depths[best], self.requests, self.context)
+                doubt *= CAUTION
                 # Any speculative step measures acceptance, so only an off server must try for it.
                 doubt += 0 if best else 2 * hopeful[row] ** 2
                 # A single step settles little of a small doubt.
@@ -161,7 +168,10 @@ class Planner:
         loan = max(min(value / LOAN * seconds[row], most) - self.debt, 0)
         if row:  # a draft model must catch up first
             reserve += self.behind * self.catch_up.of_a_token(seconds[0])
-        if value < 1e-5 or self.credit + loan < seconds[row] + reserve:
+        if value < 1e-5:
+            return -1
+        if (lacking := seconds[row] + reserve - self.credit - loan) > 0:
+            self.lacking = lacking
             return -1
         self.price = seconds[row]
         self.debt += max(seconds[row] - self.credit, 0)
@@ -241,6 +251,8 @@ class Learner:
         self.timings: list[Timing] = []
         self.tally, self.steps, self.trials = Tally(planner.depths[-1]), 0, 0
         self.planned_at = self.planned_for = 0  # the last plan's step, and its requests
+        self.rest = PLAN_EVERY
+        self.timed = True  # whether this step should be. The middle of a long rest is not.
 
     def before_step(
         self,
@@ -253,10 +265,12 @@ class Learner:
         steps = self.steps - self.planned_at
         if steps < PLAN_EVERY:
             return
-        resting = steps < (policy.plan.rest if policy else LONGEST_REST)
-        if resting and self.planned_for <= 2 * requests <= 4 * self.planned_for:
+        steady = self.planned_for <= 2 * requests <= 4 * self.planned_for
+        if steady and steps < self.rest:
+            self.timed = steps >= self.rest - PLAN_EVERY
             return
         self.planned_at, self.planned_for = self.steps, requests
+        self.rest, self.timed = PLAN_EVERY, True
         if not (policy or self.timings):
             return
         timings, tally = self.timings, self.tally
@@ -269,6 +283,8 @@ class Learner:
         self.planner.learn(timings, tally, steps)
         if policy:
             policy.follow(self.share(self.planner.plan()))
+        if steady:
+            self.rest = policy.plan.rest if policy else LONGEST_REST
 
     def pool(self, tally: Tally) -> None:
         """Adds the other ranks' counts, where they serve other requests."""

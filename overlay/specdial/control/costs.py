@@ -73,7 +73,8 @@ class CostModel:
         weights = np.array([1 - share, share, (1 - share) * length, share * length])
         return [first, first + 1, half + first, half + first + 1], weights
 
-    def learn(self, timings: Sequence[Timing]) -> None:
+    def learn(self, timings: Sequence[Timing], steps: int = 0) -> None:
+        """`steps` have passed, if not all of them were timed."""
         groups: dict[tuple[int, int], list[Timing]] = {}
         for timing in timings:
             if timing.depth not in self.row:
@@ -84,11 +85,12 @@ class CostModel:
                 groups.setdefault((timing.depth, _place(timing.requests)[0]), []).append(timing)
         for group in groups.values():
             self._update(group)
-        if (self.steps + len(timings)) // 64 > self.steps // 64:
+        steps = max(steps, len(timings)) if timings else 0
+        if (self.steps + steps) // 64 > self.steps // 64:
             # Forgetting leads back to the prior, and never past it.
             self.covariance *= 1 - 2e-4
             self.covariance += self.drift
-        self.steps += len(timings)
+        self.steps += steps
 
     def _update(self, group: list[Timing]) -> None:
         """Steps of one depth between two knots count as one observation, at their mean."""

@@ -28,16 +28,21 @@ class YieldModel:
     def __init__(self, deepest: int) -> None:
         self.level, self.weight = 0.65, 2.0
         self.shape, self._shape_weight = [1.0] * deepest, [20.0] * deepest
+        self.moving = False  # whether the last tally was far from the level
 
     def learn(self, tally: Tally, steps: int) -> None:
         half_life = HALF_LIFE if tally.reached[0] else HALF_LIFE_OFF
         self.weight = max(LEAST_WEIGHT, min(self.weight, MOST_WEIGHT) * 0.5 ** (steps / half_life))
         trials = sum(count * shape for count, shape in zip(tally.reached, self.shape, strict=True))
+        surprise = abs(sum(tally.accepted) - self.level * trials)
+        self.moving = surprise > 0.03 * trials + trials**0.5
         if not trials:
             return
         self.weight += trials
         self.level += (sum(tally.accepted) - self.level * trials) / self.weight
         self.level = min(max(self.level, 0.01), 0.99)
+        if self.moving:  # a mixture of two levels would pass for a shape
+            return
         first = tally.accepted[0] / tally.reached[0] if tally.reached[0] > 50 else self.level
         for position in range(1, len(self.shape)):
             expected = tally.reached[position] * first

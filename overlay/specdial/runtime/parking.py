@@ -34,6 +34,7 @@ class Filler(ABC):
         self.any_parked = False
         self._marked: list[Any] = []  # the last requests to be parked
         self._no_proposal: tuple[Tensor, ...] = ()
+        self._no_proposal_rows = -1
 
     @abstractmethod
     def context(self) -> AbstractContextManager[None]:
@@ -121,8 +122,8 @@ class Filler(ABC):
             self.backlog.note(reqs, prefill=False)
         self.any_parked = True
         self._mark(reqs, True)
-        shape = (len(reqs), self.topk)
-        if not self._no_proposal or self._no_proposal[0].shape != shape:  # else steps share one
+        if len(reqs) != self._no_proposal_rows:  # else steps share one
+            self._no_proposal_rows, shape = len(reqs), (len(reqs), self.topk)
             kinds = (torch.float32, torch.int64)
             self._no_proposal = tuple(self.table.new_zeros(shape, dtype=kind) for kind in kinds)
         state.hidden_states = features if self.keeps_states else None

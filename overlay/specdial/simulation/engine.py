@@ -120,7 +120,7 @@ def simulate(world: World, by_acceptance: bool = False, steps: float = math.inf)
             accepted = np.minimum(draws.geometric(1 - chance, requests) - 1, depth).tolist()
             learner.tally.add(depth, accepted)
             other.observe(accepted)
-        if rng.random() > PREFILL_CHANCE:
+        if rng.random() > PREFILL_CHANCE and learner.timed:
             measured = seconds * max(rng.gauss(1, world.noise), 0.05)
             paused = rng.uniform(0.1, 30) if rng.random() < PAUSE_CHANCE else 0
             learner.timings.append(Timing(depth, requests, context, measured + paused))

@@ -75,7 +75,6 @@ class BaseAttachment(ABC):
         self.switch = Switch(settings, self.widths, graphs)
         self.switch.facts["release"] = release
         self.agreed: Load | None = None
-        self.load, self.context = Load(0, 0), 0.0
         self.metrics: Metrics | None = None
         # A PD peer may speculate at once on what it is sent, so it needs a proposal.
         self.always_drafts_prefill = scheduler.server_args.disaggregation_mode != "null"
@@ -155,10 +154,8 @@ class BaseAttachment(ABC):
 
     def _run_batch(self, stock: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
         if batch.forward_mode is DECODE or not batch.forward_mode.is_prebuilt():
-            before, now = self.load, self.agreed or self._load(batch)
-            self.load, self.prefill = now, is_prefill(batch)
-            if now != before or not self.switch.learner.timings:  # else it has hardly grown
-                self.context = 0.0
+            now = self.load = self.agreed or self._load(batch)
+            self.prefill = is_prefill(batch)
             if self.prefill:
                 drafts = self.switch.prefill(now) or self.always_drafts_prefill
                 self.depth = self.switch.full_depth * drafts
@@ -171,10 +168,10 @@ class BaseAttachment(ABC):
 
     def _forward(self, stock: Any, batch: Any, **kwargs: Any) -> Any:
         """Runs on the forward stream, where the clock's events have to be."""
-        if self.switch.measuring and not (self.prefill or self.load.unverifiable):
-            learner = self.switch.learner
-            self.context = self.context or load.mean_context(batch.reqs) or learner.planner.context
-            self.clock.begin((self.depth, self.load.running, self.context), learner.timings)
+        learner = self.switch.learner
+        if learner.timed and self.switch.measuring and not (self.prefill or self.load.unverifiable):
+            context = load.mean_context(batch.reqs) or learner.planner.context
+            self.clock.begin((self.depth, self.load.running, context), learner.timings)
         elif self.clock.running:
             self.clock.interrupt()
         backlog = None if self.prefill else self.draft.backlog

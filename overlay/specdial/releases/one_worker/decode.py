@@ -96,18 +96,22 @@ class Decoder:
 
     def step(self, batch: Any, lens: Tensor) -> Any:
         """Of an ordinary batch, with the result in the form of a verify's. `lens` are the new."""
-        step, count = self._prepare(batch, batch.spec_info.bonus_tokens, lens), len(batch.reqs)
+        step = self._prepare(batch, batch.spec_info.bonus_tokens, lens)
         self.runner.shared_read_done_event = None
         result = self.worker.forward_batch_generation(step, capture_hidden_mode=self.hidden_mode)
         # The scheduler asks the draft when it may write the slot table. The fill never reads that.
         self.draft.runner.shared_read_done_event = self.runner.shared_read_done_event
+        self._finish(step, result)
+        self.draft.after_decode(batch, result)
+        return result
+
+    def _finish(self, step: Any, result: Any) -> None:
+        count, lens = len(step.reqs), step.seq_lens
         if count not in self.ones:
             self.ones[count] = torch.ones_like(lens, dtype=torch.int32)
         result.accept_lens, result.speculative_num_draft_tokens = self.ones[count], 1
         result.new_seq_lens, result.extra_keep_alive_refs = lens, [step]
         result.next_draft_input = EagleDraftInput(bonus_tokens=result.next_token_ids.int())
-        self.draft.after_decode(batch, result)
-        return result
 
     def under_verify(self) -> Any:
         """For other batches: SGLang's verify samples, from the logits of a decode step."""

@@ -39,15 +39,19 @@ class BaseSteps(ABC):
                 return stock(batch, **kwargs)
             with self.depths.at(self.depth):
                 return stock(batch, **kwargs)
-        # The scheduler waits for the new lengths. They are known before the forward pass, so it
-        # can prepare the next step meanwhile, as it does on a plain server.
-        lens = batch.seq_lens + 1
-        if publish := kwargs.pop("on_publish", None):
-            publish(lens)
+        lens = self._lengths(batch, kwargs.pop("on_publish", None))
         result = self._off(stock, batch, lens, kwargs)
         result.specdial_plain = True  # the patches keep it out of the figures of speculation
         self.counters.plain_graph_steps += bool(result.can_run_cuda_graph)
         return result
+
+    def _lengths(self, batch: Any, publish: Any) -> Any:
+        """The scheduler waits for the new lengths. They are known before the forward pass, so it
+        can prepare the next step meanwhile, as it does on a plain server."""
+        lens = batch.seq_lens + 1
+        if publish:
+            publish(lens)
+        return lens
 
     def _off(self, stock: Any, batch: Any, lens: Any, kwargs: dict[str, Any]) -> Any:
         with self.depths.at(0):

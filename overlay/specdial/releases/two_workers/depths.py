@@ -40,7 +40,7 @@ class Depths:
         self, worker: Any, draft: Draft | Lookup, widths: Mapping[int, int], off_sizes: list[int]
     ) -> None:
         self.worker, self.draft, self.widths, self.off_sizes = worker, draft, widths, off_sizes
-        self.target = worker.target_worker.model_runner
+        self.target, self.full_depth = worker.target_worker.model_runner, max(widths)
         self._build()
         wrap(self.target, "init_device_graphs", self._rebuild)
 

@@ -1,6 +1,7 @@
 """An off step on each worker. Both borrow the scheduler's own handling of a plain result."""
 
 import copy
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,6 +15,8 @@ from specdial.releases.two_workers.depths import Depths
 from specdial.releases.two_workers.draft import Draft
 from specdial.runtime.switch import Counters
 from specdial.wrapping import swapped, wrap
+
+PLAIN = SpeculativeAlgorithm.NONE
 
 
 class Steps:
@@ -44,12 +47,14 @@ class Steps:
             return stock(batch)
         if self.depth and self.draft.any_parked:
             self.draft.resume(self.worker_batch(batch))
+        if self.depth == self.depths.full_depth:
+            return stock(batch)
         with self.depths.at(self.depth):
             return stock(batch) if self.depth else self.plain_step(batch)
 
     def _decode(self, step: Any) -> tuple[Any, Any]:
         """Runs and samples the caller's own ModelWorkerBatch, whose lengths include its token."""
-        step.spec_info, step.spec_algorithm = None, SpeculativeAlgorithm.NONE
+        step.spec_info, step.spec_algorithm = None, PLAIN
         step.capture_hidden_mode = CaptureHiddenMode.FULL
         if self.eager:
             self.depths.target.graph_runner = None  # leaving the depth puts it back
@@ -62,13 +67,15 @@ class Steps:
         return result, state
 
     def _process(self, stock: Any, batch: Any, result: Any) -> None:
+        if result.specdial_depth == self.depths.full_depth:
+            stock(batch, result)
+            return
         if result.specdial_depth:
             with self.depths.at(result.specdial_depth):  # v2 reads the stride from the worker
                 stock(batch, result)
             return
         self.before_plain_result(batch, result)
-        with as_plain(batch):
-            stock(batch, result)
+        as_plain(batch, stock, batch, result)
         self.after_plain_result(batch)
 
     def worker_batch(self, batch: Any) -> Any:
@@ -99,13 +106,15 @@ class WithoutOverlap(Steps):
     def last_tokens(self, batch: Any) -> Any:
         return names.last_tokens(batch.spec_info).long()
 
-    def plain_step(self, batch: Any) -> Any:
+    def _prepare(self, batch: Any) -> Any:
         if not batch.forward_mode.is_idle():
             batch.output_ids = self.last_tokens(batch)
             batch.seq_lens_sum = sum(batch.seq_lens_cpu.tolist())  # a verify leaves it stale
-            with as_plain(batch):
-                batch.prepare_for_decode()
-        result, batch.spec_info = self._decode(self.worker_batch(batch))
+            as_plain(batch, batch.prepare_for_decode)
+        return self.worker_batch(batch)
+
+    def plain_step(self, batch: Any) -> Any:
+        result, batch.spec_info = self._decode(self._prepare(batch))
         return result
 
 
@@ -139,7 +148,7 @@ class V1(WithoutOverlap):
 
     def after_plain_result(self, batch: Any) -> None:
         # The scheduler expects a v1 step to have dropped finished rows from the draft's state.
-        keep = [row for row, req in enumerate(batch.reqs) if not req.finished()]
+        keep = [row for row, req in enumerate(batch.reqs) if req.finished_reason is None]
         if len(keep) < len(batch.reqs):
             rows = torch.tensor(keep, dtype=torch.int64).to(batch.device, non_blocking=True)
             batch.spec_info.filter_batch(rows, has_been_filtered=False)
@@ -164,7 +173,7 @@ class V2(Steps):
         state.new_seq_lens = batch.seq_lens
         return state
 
-    def plain_step(self, batch: Any) -> Any:
+    def _prepare(self, batch: Any) -> tuple[Any, Any]:
         step = copy.copy(batch)  # the scheduler keeps the original's tensors alive
         if not batch.forward_mode.is_idle():
             batch.seq_lens.record_stream(self.device.current_stream())
@@ -176,6 +185,10 @@ class V2(Steps):
         # pass, so it can prepare the next step meanwhile, as it does on a plain server.
         lengths_known = self.device.Event()
         lengths_known.record()
+        return step, lengths_known
+
+    def plain_step(self, batch: Any) -> Any:
+        step, lengths_known = self._prepare(batch)
         result, state = self._decode(step)
         state.new_seq_lens, state.verify_done = step.seq_lens, lengths_known
         result.next_draft_input, result.specdial_lens = state, step.seq_lens_cpu
@@ -184,8 +197,8 @@ class V2(Steps):
     def before_plain_result(self, batch: Any, result: Any) -> None:
         # Some releases commit the token as they allocate, and may have done so for the next step.
         for req, length in zip(batch.reqs, result.specdial_lens.tolist(), strict=True):
-            if not (req.is_retracted or req.finished()):
-                req.kv_committed_len = max(req.kv_committed_len, length)
+            if req.kv_committed_len < length and not (req.is_retracted or req.finished()):
+                req.kv_committed_len = length
 
 
 WORKERS: dict[str, type[V1] | type[V2] | type[Ngram]] = {
@@ -197,5 +210,9 @@ WORKERS: dict[str, type[V1] | type[V2] | type[Ngram]] = {
 }
 
 
-def as_plain(batch: Any) -> Any:
-    return swapped(batch, spec_algorithm=SpeculativeAlgorithm.NONE)
+def as_plain(batch: Any, action: Callable[..., None], *args: Any) -> None:
+    algorithm, batch.spec_algorithm = batch.spec_algorithm, PLAIN
+    try:
+        action(*args)
+    finally:
+        batch.spec_algorithm = algorithm
