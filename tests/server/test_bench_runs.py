@@ -3,12 +3,13 @@
 import json
 import os
 import signal
+import threading
 
 import pytest
 
 from specdial import cli
 from specdial.bench import fleet as bench_fleet
-from specdial.bench import rounds
+from specdial.bench import rounds, traffic
 from support import RELEASE
 from support.forked import KEY, ForkedServer
 
@@ -81,6 +82,24 @@ def test_a_running_server_gets_its_setting_back_after_a_signal(tiny, bench, monk
     assert {row["pairs"] for row in result["summary"]["ratios"]} == {1}
     assert KEY not in json.dumps(result)
     assert "cut short" in capsys.readouterr().out
+
+
+def test_side_by_side_the_servers_run_at_once_on_their_own_clocks(tiny, bench, monkeypatch):
+    stock, meeting, clocked = rounds.Rounds.burst, threading.Barrier(2, timeout=120), []
+
+    def burst(self, target, *place):
+        meeting.wait()
+        before = target.clock()
+        figures = stock(self, target, *place)
+        clocked.append(target.clock is not traffic.now and 0 < before < target.clock())
+        return figures
+
+    monkeypatch.setattr(rounds.Rounds, "burst", burst)
+    flags, _ = tiny.flags("chain", threshold=2)
+    options = ["--side-by-side", "--variants", "off", "on", "--parts", "sweep", "trace"]
+    status, result = bench(*flags, "--device", "cpu", *options)
+    assert (status, clocked) == (0, [True] * 12)
+    assert [rows(result)["sweep", 4, name]["speculating"] for name in ("off", "on")] == [0, 1]
 
 
 @pytest.mark.full

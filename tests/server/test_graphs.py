@@ -14,8 +14,8 @@ WAVE = wave(prompts(5))
 FLAGS = [fleet.LARGEST_GRAPH, 8, "--speculative-max-batch-size", 5, "--context-length", 128]
 
 
-def start(models, worker, fault=None):
-    return models.start(worker, *FLAGS, environment=fleet.GRAPHS, fault=fault)
+def start(models, worker, fault=None, **variables):
+    return models.start(worker, *FLAGS, environment={**fleet.GRAPHS, **variables}, fault=fault)
 
 
 def assert_off_steps_replay_their_own_graph(models, server):
@@ -24,11 +24,12 @@ def assert_off_steps_replay_their_own_graph(models, server):
     assert switched.counters["plain_graph_steps"] == switched.counters["plain_steps"] > 0
     assert {step["draft_forwards"] for step in switched.steps if not step["on"]} == {0}
     assert switched.steps[1]["draft_forwards"] == 3  # replays are counted too
+    return {step["mode"] for step in switched.steps if not step["on"]}
 
 
 def test_graphs(tiny, worker):
     with start(tiny, worker) as server:
-        assert_off_steps_replay_their_own_graph(tiny, server)
+        assert assert_off_steps_replay_their_own_graph(tiny, server) == {"DECODE"}
         assert server.probe("graphs") == {0: [1, 2, 3, 4, 5, 6, 7, 8], 3: [1, 2, 3, 4, 5]}
         assert re.search(r"\d+ MiB are reserved for the graphs of other depths", server.log)
 
@@ -36,6 +37,10 @@ def test_graphs(tiny, worker):
         mixed = run(server, beyond, THRESHOLD)
         assert mixed.tokens == tiny.greedy(beyond)
         assert all(step["graph"] == (step["requests"] <= 8) for step in mixed.steps)
+
+        scored = run(server, WAVE, 0, return_logprob=True)
+        assert scored.tokens == tiny.greedy(WAVE)
+        assert {(step["mode"], step["graph"]) for step in scored.steps} == {("DECODE", True)}
 
         with pytest.raises(RequestError, match="--speculative-max-batch-size") as refusal:
             server.set(speculative_disable_batch_threshold=6)
@@ -47,6 +52,14 @@ def test_graphs_capture_the_taps_that_the_draft_asks_for(tiny, tmp_path):
     models = fleet.Models(tiny.target, tiny_files.write_draft(tmp_path, eagle_config=taps))
     with start(models, "chain") as server:
         assert_off_steps_replay_their_own_graph(tiny, server)
+
+
+@pytest.mark.once
+@pytest.mark.skipif(HAS_V1, reason="an off step is always a decode step there")
+def test_an_off_step_can_be_a_one_node_verify(tiny):
+    with start(tiny, "overlap", SPECDIAL_OFF_STEP="verify") as server:
+        assert server.status()["off_step"] == "verify"
+        assert assert_off_steps_replay_their_own_graph(tiny, server) == {"TARGET_VERIFY"}
 
 
 @pytest.mark.parametrize(

@@ -37,6 +37,8 @@ def test_crossing_the_threshold_both_ways_changes_no_token(tiny, server):
     assert switched.counters["speculative_steps"] == len(on)
     assert switched.counters["plain_steps"] == len(switched.steps) - len(on) >= 9
     assert switched.accepted > 10
+    passes = {(step["on"], step["mode"]) for step in switched.steps}
+    assert passes == {(True, "TARGET_VERIFY"), (False, "DECODE")}
 
 
 def test_start_up_names_the_worker_the_reason_and_the_threshold(server, worker):
@@ -46,7 +48,7 @@ def test_start_up_names_the_worker_the_reason_and_the_threshold(server, worker):
     assert f"threshold {THRESHOLD};" in line
     status = server.status()
     assert (status["release"], status["worker"]) == (RELEASE, fleet.worker_class(worker))
-    assert status["draft_upkeep"] == "fill"
+    assert (status["draft_upkeep"], status["off_step"]) == ("fill", "decode")
 
 
 def test_the_draft_stands_still_while_off_and_resumes_with_one_pass(server):

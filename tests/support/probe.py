@@ -57,10 +57,11 @@ class Probe:
     def __init__(self, scheduler):
         self.scheduler, self.between_steps = scheduler, threading.Lock()
         self.held, self.aborts, self.steps, self.snapshots = [], [], [], None
-        self.traced = self.layer_calls = None
+        self.traced = self.layer_calls = self.mode = None
         wrap(scheduler, "_add_request_to_queue", self._arrive)
         wrap(scheduler, "get_next_batch_to_run", self._admit)
         wrap(scheduler, "run_batch", self._run)
+        wrap(scheduler.tp_worker.model_runner, "forward", self._note_mode)
 
     @property
     def attached(self):
@@ -102,6 +103,10 @@ class Probe:
         self.aborts = [entry for entry in self.aborts if entry[0] > now]
         return stock(*args, **kwargs)
 
+    def _note_mode(self, stock, batch, *args, **kwargs):
+        self.mode = batch.forward_mode.name
+        return stock(batch, *args, **kwargs)
+
     def _run(self, stock, batch, *args, **kwargs):
         with self.between_steps:
             decoding = not (batch.forward_mode.is_extend() or batch.is_extend_in_batch)
@@ -112,6 +117,7 @@ class Probe:
             result = stock(batch, *args, **kwargs)
             if decoding:
                 step = {"requests": count, "graph": bool(result.can_run_cuda_graph)}
+                step["mode"] = self.mode  # of the target's pass
                 if counters:
                     step["depth"] = self.attached.switch.decision.depth
                     step["on"] = step["depth"] > 0

@@ -94,6 +94,32 @@ def test_auto_recovers_when_acceptance_drops_and_when_it_returns(name, requests)
     assert max(recovery_steps(PROFILES[name], requests, noise=0.2, seed=6)) <= 500
 
 
+@pytest.mark.parametrize("seed", [1, 17, 33])
+def test_lucky_timings_do_not_keep_a_useless_draft_running(seed):
+    assert max(recovery_steps(PROFILES["saturating-773-354"], 1, noise=0.2, seed=seed)) <= 500
+
+
+def plans_in(steps, learner, policy, requests, seconds):
+    plans = 0
+    for _ in range(steps):
+        before = policy.plan
+        learner.before_step(policy, requests=requests)
+        plans += policy.plan is not before
+        depth = policy.decode(requests).depth
+        if learner.timed:
+            learner.timings.append(Timing(depth, requests, 256, seconds * (1 + depth)))
+    return plans
+
+
+@pytest.mark.parametrize(("seconds", "least", "most"), [(0.005, 30, 70), (0.5, 250, 250)])
+def test_fast_steps_are_planned_for_less_often_until_the_load_moves(seconds, least, most):
+    learner = Learner(Planner(WIDTHS))
+    policy = AutoPolicy(learner.planner.plan())
+    plans_in(1000, learner, policy, 64, seconds)
+    assert least <= plans_in(2000, learner, policy, 64, seconds) <= most
+    assert plans_in(16, learner, policy, 2, seconds) == 2
+
+
 def test_a_trial_that_the_load_left_behind_costs_nothing():
     learner = Learner(Planner(WIDTHS))
     policy, ordered = AutoPolicy(learner.planner.plan()), 0

@@ -11,7 +11,7 @@ from specdial.bench import flags, summary, variants
 from specdial.bench.command import sample_prompts
 from specdial.bench.progress import Progress
 from specdial.bench.results import Result
-from specdial.bench.traffic import Stream
+from specdial.bench.traffic import Stream, Traffic
 from specdial.control.settings import Settings
 from specdial.errors import SpecdialError
 from specdial.simulation.measured import read_table
@@ -67,6 +67,29 @@ def test_the_switching_variants_share_a_server_unless_one_is_a_schedule():
     made = launches([*EAGLE, "--speculative-batch-schedule", "4:4"], ["auto", "threshold"])
     assert made["threshold"].flags[-2:] == ["--speculative-batch-schedule", "4:4"]
     assert "--speculative-batch-schedule" not in made["auto"].flags
+
+
+def test_side_by_side_every_variant_has_a_server_of_its_own():
+    planned = variants.plan(flags.parse(EAGLE), ["auto", "off"], 64, [], apart=True)
+    assert [(each.variants, each.flags[-1]) for each in planned] == [
+        ({"auto": None}, "auto"),
+        ({"off": None}, "0"),
+    ]
+
+
+@pytest.mark.parametrize(
+    "arguments", [EAGLE, [*EAGLE, "--device", "cpu", "--in-turn"], ["--url", "127.0.0.1:1"]]
+)
+def test_side_by_side_is_refused_where_it_cannot_work(arguments, tmp_path, capsys):
+    (tmp_path / "p.txt").write_text("Hello")
+    assert cli.main(["bench", "--prompts", f"{tmp_path}/p.txt", "--side-by-side", *arguments]) == 1
+    assert "--side-by-side" in capsys.readouterr().err
+
+
+def test_a_wait_lasts_by_the_traffics_own_clock():
+    readings = iter(range(100))
+    Traffic(None, None, iter(()), {}, lambda: next(readings) / 100).wait(lambda: False, 0.035)
+    assert 1 < next(readings) <= 5
 
 
 def test_adaptive_copies_the_threshold_or_is_left_out_with_a_note():

@@ -27,6 +27,7 @@ PATIENCE = 120  # steps without a trial, after which one may use the credit that
 # the debt stays within LOANS average steps.
 LOAN, LOANS = 0.015, 8
 CAUTION = 2  # widens the doubt about a cost, since a wrong belief keeps its own test away
+LEAST_COST = 1.05  # of a speculative step over a plain one, whatever noisy timings say
 REPAID = 0.2  # of new credit, so that trials go on meanwhile
 # A plan has one depth for each range of batch sizes. These are the ranges' upper ends.
 SIZES = sorted({round(2 ** (quarter / 4)) for quarter in range(41)} | {48})
@@ -107,7 +108,8 @@ class Planner:
             self.debt -= repaid
 
     def _estimate(self) -> None:
-        self._log_seconds = self.costs.log_seconds(self._interpolation, self.context)
+        costs = self._log_seconds = self.costs.log_seconds(self._interpolation, self.context)
+        np.maximum(costs[1:], costs[0] + math.log(LEAST_COST), out=costs[1:])
         self._log_tokens = np.log(self.yields.tokens(self.depths))
         self._log_rates = self._log_tokens[:, None] - self._log_seconds
 
