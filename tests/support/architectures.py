@@ -19,6 +19,10 @@ SHAPE = {
     "pad_token_id": 0,
 }
 GROUPED = {"num_key_value_heads": 2, "head_dim": tiny.HEAD_DIM}
+MTP_EXPERTS = {
+    **{"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64},
+    **{"n_group": 1, "topk_group": 1, "first_k_dense_replace": 1, "num_nextn_predict_layers": 1},
+}
 
 
 def write(folder, kind, **config):
@@ -56,9 +60,8 @@ def latent_attention_with_mtp(folder):
         rope_scaling={"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 256},
         **{"q_lora_rank": 32, "kv_lora_rank": 32, "v_head_dim": 32},
         **{"qk_rope_head_dim": 64, "qk_nope_head_dim": 32},
-        **{"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64},
-        **{"n_group": 1, "topk_group": 1, "first_k_dense_replace": 1, "moe_layer_freq": 1},
-        **{"topk_method": "noaux_tc", "scoring_func": "sigmoid", "num_nextn_predict_layers": 1},
+        **MTP_EXPERTS,
+        **{"topk_method": "noaux_tc", "scoring_func": "sigmoid", "moe_layer_freq": 1},
     )
     return _with_mtp(target)
 
@@ -71,9 +74,7 @@ def grouped_attention_with_mtp(folder):
         num_hidden_layers=3,
         **GROUPED,
         **{"use_qk_norm": True, "attention_bias": True, "partial_rotary_factor": 0.5},
-        **{"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64},
-        **{"n_group": 1, "topk_group": 1, "first_k_dense_replace": 1},
-        num_nextn_predict_layers=1,
+        **MTP_EXPERTS,
     )
     return _with_mtp(target)
 

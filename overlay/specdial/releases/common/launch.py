@@ -56,12 +56,13 @@ def require_mtp_layers(args: Any, target: Any) -> None:
     """Without a class for them, SGLang would load the whole target again as its own draft."""
     if getattr(args, CONFIG) is None or args.speculative_draft_model_path != args.model_path:
         return
+    if args.speculative_algorithm.upper() not in ("NEXTN", "EAGLE"):
+        return
     # A copy, since some releases share one config between all who read a path, and this edits it.
     name, draft = target.hf_config.architectures[0], copy.deepcopy(target)
     draft.is_draft_model = True
     draft._config_draft_model()
-    mtp = args.speculative_algorithm.upper() in ("NEXTN", "EAGLE")
-    if mtp and draft.hf_config.architectures[0] == name:
+    if draft.hf_config.architectures[0] == name:
         raise ConfigError(
             f"this SGLang knows no MTP layers in a {name}. Use another method, such as eagle3."
         )
