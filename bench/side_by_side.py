@@ -1,0 +1,35 @@
+"""`specdial bench --side-by-side` on the demo's model, with the settings of docs/benchmarks.md.
+
+Any other arguments go to `specdial bench`, and override those. Run it with the python that
+scripts/env prints.
+"""
+
+import argparse
+import os
+import sys
+
+from specdial import cli
+from specdial.harness import smol
+
+SETTINGS = f"""
+    --side-by-side --sample 24 --tokens 96 --loads 1 2 8 32 64 --trace 2 32 --trace-seconds 7
+    --warm-up 90 --model-path {smol.TARGET} --device cpu --dtype float32 --max-total-tokens 10240
+    --speculative-disable-batch-threshold 4
+""".split()
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("prompts", nargs="+", help="text, JSONL or ShareGPT files; put them first")
+    parser.add_argument("--no-overlap", action="store_true", help="on every server; picks v1")
+    parser.add_argument("--seconds", default="1.5", help="the longest burst of the sweep")
+    args, others = parser.parse_known_args()
+    os.environ["SGLANG_ENABLE_SPEC_V2"] = str(not args.no_overlap)
+    os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+    own = ["--prompts", *args.prompts, "--seconds", args.seconds]
+    own += ["--disable-overlap-schedule"] * args.no_overlap
+    return cli.main(["bench", *own, *SETTINGS, *smol.CHAIN, *others])
+
+
+if __name__ == "__main__":
+    sys.exit(main())
