@@ -49,7 +49,7 @@ def assert_on_loopback(server):
 @pytest.mark.parametrize("worker", ["overlap", *fleet.in_full_only("tree", *fleet.OTHERS)])
 def test_tensor_parallel(tiny, worker):
     requests = wave(prompts(5))
-    with tiny.start(worker, "--tp-size", 2) as server:
+    with tiny.start(worker, "--tp-size", 2, "--enable-metrics") as server:
         assert server.status()["draft_upkeep_reason"] is None
         assert_switched_cleanly(server, requests, tiny.greedy(requests))
         run(server, requests, THRESHOLD)

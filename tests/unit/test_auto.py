@@ -1,5 +1,6 @@
 """Schedules and `auto`, with neither torch nor SGLang."""
 
+import functools
 import math
 import subprocess
 import sys
@@ -19,6 +20,7 @@ from specdial.control.settings import (
     format_schedule,
     parse_schedule,
 )
+from specdial.runtime.switch import Load, Switch
 from specdial.simulation.engine import World, recovery_steps, simulate
 from specdial.simulation.profiles import PROFILES
 from specdial.simulation.traces import LOADS
@@ -118,6 +120,30 @@ def test_fast_steps_are_planned_for_less_often_until_the_load_moves(seconds, lea
     plans_in(1000, learner, policy, 64, seconds)
     assert least <= plans_in(2000, learner, policy, 64, seconds) <= most
     assert plans_in(16, learner, policy, 2, seconds) == 2
+
+
+@pytest.mark.parametrize("timed", [False, True])
+@pytest.mark.parametrize("changed_at", range(70, 140, 9))
+def test_ranks_share_plans_on_the_same_steps_though_only_one_has_metrics(changed_at, timed):
+    ranks = [Switch(Settings(8), WIDTHS, graphs=False) for _ in range(2)]
+    ranks[0].watched, plans, shared_at = True, [], ([], [])
+
+    def share(rank, plan):
+        shared_at[rank].append(step)
+        plans.extend([plan] * (rank == 0))
+        return plans[-1]
+
+    for rank, switch in enumerate(ranks):
+        switch.learner.share = functools.partial(share, rank)
+    for step in range(400):
+        for switch in ranks:
+            if step == changed_at:
+                switch.update({THRESHOLD: "auto"})
+            depth = switch.decode(Load(4, 4))
+            if timed and switch.measuring and switch.learner.timed:
+                switch.learner.timings.append(Timing(depth, 4, 256, 0.005))
+    assert shared_at[0] == shared_at[1]
+    assert shared_at[0]
 
 
 def test_a_trial_that_the_load_left_behind_costs_nothing():

@@ -78,9 +78,19 @@ def test_side_by_side_every_variant_has_a_server_of_its_own():
 
 
 @pytest.mark.parametrize(
-    "arguments", [EAGLE, [*EAGLE, "--device", "cpu", "--in-turn"], ["--url", "127.0.0.1:1"]]
+    ("arguments", "threads"),
+    [
+        (EAGLE, "1"),
+        ([*EAGLE, "--device", "cpu", "--in-turn"], "1"),
+        ([*EAGLE, "--device", "cpu", "--tp", "2"], "1"),
+        ([*EAGLE, "--device", "cpu"], "4"),
+        (["--url", "127.0.0.1:1"], "1"),
+    ],
 )
-def test_side_by_side_is_refused_where_it_cannot_work(arguments, tmp_path, capsys):
+def test_side_by_side_is_refused_where_it_cannot_work(
+    arguments, threads, tmp_path, capsys, monkeypatch
+):
+    monkeypatch.setenv("OMP_NUM_THREADS", threads)
     (tmp_path / "p.txt").write_text("Hello")
     assert cli.main(["bench", "--prompts", f"{tmp_path}/p.txt", "--side-by-side", *arguments]) == 1
     assert "--side-by-side" in capsys.readouterr().err

@@ -23,7 +23,17 @@ from specdial.errors import SpecdialError
 if missing := [name for name in ("psutil", "scipy", "yaml") if not importlib.util.find_spec(name)]:
     raise SystemExit(f"specdial: bench needs {', '.join(missing)}. Install specdial[bench].")
 
-from specdial.bench import crosscheck, flags, plot, report, resume, summary, targets, variants
+from specdial.bench import (
+    core,
+    crosscheck,
+    flags,
+    plot,
+    report,
+    resume,
+    summary,
+    targets,
+    variants,
+)
 from specdial.bench.fleet import Fleet
 from specdial.bench.progress import say
 from specdial.bench.results import Result
@@ -146,8 +156,8 @@ def _own_servers(args: argparse.Namespace) -> tuple[Plan, dict[str, Any], str | 
     fixed = variants.fixed_setting(given)
     notes: list[str] = []
     plan = _plan(args, fixed.threshold if "threshold" in names else None)
-    if plan.side_by_side and (args.in_turn or given.common.get("--device") != ["cpu"]):
-        raise SpecdialError("--side-by-side needs --device cpu, and excludes --in-turn.")
+    if plan.side_by_side:
+        core.check(given.common, args.in_turn)
     launches = variants.plan(given, names, plan.largest, notes, apart=plan.side_by_side)
 
     def measure(rounds: Rounds) -> None:

@@ -5,12 +5,26 @@ alike. Time in which a server is idle does not count.
 """
 
 import os
+import re
 import time
 from collections.abc import Callable
 
 import psutil
 
+from specdial.bench.flags import Options
 from specdial.errors import SpecdialError
+
+RANKS = re.compile(r"--((tp|dp|pp|ep)(-size)?|(tensor|data|pipeline|expert)-parallel-size)")
+
+
+def check(options: Options, in_turn: bool) -> None:
+    """Threads and ranks wait for each other busily, which on one core would count as work."""
+    if in_turn or options.get("--device") != ["cpu"]:
+        raise SpecdialError("--side-by-side needs --device cpu, and excludes --in-turn.")
+    several = [name for name, value in options.items() if RANKS.fullmatch(name) and value != ["1"]]
+    several += ["OMP_NUM_THREADS"] * (os.environ.get("OMP_NUM_THREADS", "1") != "1")
+    if several:
+        raise SpecdialError(f"--side-by-side gives a server one thread. Set {several[0]} to 1.")
 
 
 def _clock_id(pid: int) -> int:

@@ -252,7 +252,11 @@ class Learner:
         self.planner = planner
         self.timings: list[Timing] = []
         self.tally, self.steps, self.trials = Tally(planner.depths[-1]), 0, 0
-        self.planned_at = self.planned_for = 0  # the last plan's step, and its requests
+        self.restart()
+
+    def restart(self) -> None:
+        """Puts the ranks in step. Under a fixed setting, only some of them have been learning."""
+        self.planned_at, self.planned_for = self.steps, 0  # the last plan's step, and its requests
         self.rest = PLAN_EVERY
         self.timed = True  # whether this step should be. The middle of a long rest is not.
 

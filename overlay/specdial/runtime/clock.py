@@ -7,6 +7,7 @@ clock would time a neighbouring step.
 
 import time
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,8 +17,11 @@ from specdial.control.costs import Timing
 
 
 class _HostEvent:
+    def __init__(self, read: Callable[[], float]) -> None:
+        self.read = read
+
     def record(self) -> None:
-        self.time = time.thread_time()  # other programs' turns on the core are not the step's
+        self.time = self.read()
 
     def query(self) -> bool:
         return True
@@ -27,14 +31,16 @@ class _HostEvent:
 
 
 class StepClock:
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, ranks: int = 1) -> None:
+        # Other programs' turns on a CPU are not the step's, but waiting for other ranks is.
+        self.read = time.thread_time if ranks == 1 else time.perf_counter
         self.device = None if device.type == "cpu" else torch.get_device_module(device)
         self.running: tuple[int, int, float] | None = None  # depth, requests and context
         self.started: Any = None
         self.ended: deque[tuple[tuple[int, int, float], Any, Any]] = deque()
 
     def _now(self) -> Any:
-        event = self.device.Event(enable_timing=True) if self.device else _HostEvent()
+        event = self.device.Event(enable_timing=True) if self.device else _HostEvent(self.read)
         event.record()
         return event
 

@@ -81,7 +81,7 @@ class Switch:
     def _use(self, settings: Settings) -> None:
         self.settings = settings
         self.auto: AutoPolicy | None = None
-        self.learner.rest = 0  # the next plan comes soon
+        self.learner.restart()
         self.policy: Policy
         if settings.auto:
             self.policy = self.auto = self._last_auto

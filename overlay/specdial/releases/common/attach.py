@@ -95,7 +95,7 @@ class BaseAttachment(ABC):
         scheduler, switch = self.scheduler, self.switch
         self.attach_steps()
         self.guard = SamplingGuard((*self.steps.unverifiable, "return_hidden_states"))
-        self.clock = StepClock(self.draft.table.device)
+        self.clock = StepClock(self.draft.table.device, self.draft.group.world_size)
         self.final_states = FinalStates(scheduler.tp_worker.model_runner.model)
         wrap(scheduler, "run_batch", self._run_batch)
         wrap(scheduler.draft_worker, "forward_batch_generation", self._forward)

@@ -24,7 +24,7 @@ from torch import Tensor
 
 from specdial.errors import SpecdialError
 from specdial.releases.one_worker.draft import Draft
-from specdial.runtime.upkeep import POOLS
+from specdial.runtime.upkeep import BACKENDS, POOLS
 from specdial.wrapping import swapped
 
 VARIABLE = "SPECDIAL_OFF_STEP"
@@ -43,6 +43,7 @@ def can_decode(worker: Any, draft: Draft) -> bool:
         wanted == "decode"
         and not draft.why_no_fill
         and type(target.token_to_kv_pool).__name__ in POOLS
+        and target.decode_attention_backend_str in BACKENDS
         and mambaish_config(target.model_config) is None
         and not target.ngram_embedding_manager.enabled
         and not get_exec().overlap.enable_two_batch_overlap

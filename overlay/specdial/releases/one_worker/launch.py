@@ -62,6 +62,7 @@ def preview(flags: list[str]) -> launch.Preview:
     phases = (args.prefill_attention_backend, args.decode_attention_backend)
     backends = [own or name or shared for name in phases]
     costs = ["an off step is a one-node verify, which uses the verify attention kernels"]
+    costs *= algorithm.is_ngram() or args.attn_dp_size > 1 or args.enable_two_batch_overlap
     target, draft = model_config_of(server_args), launch.draft_config(server_args, args)
     return launch.Preview(
         args, worker, why_worker(args), target, draft, backends, costs, server_args

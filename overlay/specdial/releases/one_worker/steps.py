@@ -78,7 +78,8 @@ class Steps(BaseSteps):
         decoder = self.depths.decoder
         if decoder is None or batch.forward_mode.is_idle():
             return super()._off(stock, batch, lens, kwargs)
-        if is_ordinary(batch) and not self.eager:
+        # The fill's check comes after the graphs are made, and may have failed.
+        if is_ordinary(batch) and not (self.eager or self.draft.why_no_fill):
             with self.depths.decoding:
                 return decoder.step(batch, lens)
         with decoder.under_verify():

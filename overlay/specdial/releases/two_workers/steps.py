@@ -75,7 +75,7 @@ class Steps:
                 stock(batch, result)
             return
         self.before_plain_result(batch, result)
-        as_plain(batch, stock, batch, result)
+        _call_as_plain(batch, stock, batch, result)
         self.after_plain_result(batch)
 
     def worker_batch(self, batch: Any) -> Any:
@@ -110,7 +110,7 @@ class WithoutOverlap(Steps):
         if not batch.forward_mode.is_idle():
             batch.output_ids = self.last_tokens(batch)
             batch.seq_lens_sum = sum(batch.seq_lens_cpu.tolist())  # a verify leaves it stale
-            as_plain(batch, batch.prepare_for_decode)
+            _call_as_plain(batch, batch.prepare_for_decode)
         return self.worker_batch(batch)
 
     def plain_step(self, batch: Any) -> Any:
@@ -210,7 +210,12 @@ WORKERS: dict[str, type[V1] | type[V2] | type[Ngram]] = {
 }
 
 
-def as_plain(batch: Any, action: Callable[..., None], *args: Any) -> None:
+def as_plain(batch: Any) -> Any:
+    return swapped(batch, spec_algorithm=PLAIN)
+
+
+def _call_as_plain(batch: Any, action: Callable[..., None], *args: Any) -> None:
+    """Cheaper than entering `as_plain`, for what runs on every step."""
     algorithm, batch.spec_algorithm = batch.spec_algorithm, PLAIN
     try:
         action(*args)
