@@ -16,6 +16,8 @@ from specdial.harness.server import CPU_ENVIRONMENT, Server
 
 HEADROOM = 1.25  # over the largest server so far, for another one to be started beside it
 START_SECONDS = 3600
+# In small pages, the CPU server that starts first gets the most scattered memory, and is slower.
+ON_CPU = {**CPU_ENVIRONMENT, "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 
 
 class Fleet:
@@ -85,7 +87,7 @@ class Fleet:
             path.write_text(text)
             flags += [name, str(path)]
         on_cpu = ("--device", "cpu") in itertools.pairwise(flags)
-        variables = {k: os.environ.get(k, v) for k, v in CPU_ENVIRONMENT.items() if on_cpu}
+        variables = {k: os.environ.get(k, v) for k, v in ON_CPU.items() if on_cpu}
         server = stack.enter_context(Server(flags, variables))
         server.key = key
         try:
