@@ -28,6 +28,8 @@ from specdial.runtime import parking, upkeep
 from specdial.runtime.switch import Counters
 from specdial.wrapping import swapped
 
+NOTHING = contextlib.nullcontext()  # SGLang's empty context is a generator, which costs a step more
+
 
 class Draft(parking.Filler):
     def __init__(self, worker: Any, runner: Any, target: Any, counters: Counters) -> None:
@@ -35,6 +37,7 @@ class Draft(parking.Filler):
         self.worker, self.group = worker, target.tp_group
         self.keeps_states |= names.STATES_FOR_DRAFT_MODELS
         args = runner.server_args
+        self.own_group = args.enable_dp_attention
         self.why_no_fill = self.unlisted(args, target, draft_backends(args))
         self.start_upkeep(runner.token_to_kv_pool.set_kv_buffer, args.chunked_prefill_size)
         count_passes(counters, runner, "forward", 1)
@@ -66,7 +69,7 @@ class Draft(parking.Filler):
         if self.why_no_fill:
             with self.context():
                 return self._extend_one(step, hidden, tokens, step.out_cache_loc)
-        with self.worker.draft_tp_context(self.runner.tp_group):
+        with self.worker.draft_tp_context(self.runner.tp_group) if self.own_group else NOTHING:
             features = self.write(hidden, tokens, step.seq_lens - 1, step.out_cache_loc)
         return self.park(step.reqs, _state(tokens), features)
 

@@ -197,7 +197,7 @@ class V2(Steps):
     def before_plain_result(self, batch: Any, result: Any) -> None:
         # Some releases commit the token as they allocate, and may have done so for the next step.
         for req, length in zip(batch.reqs, result.specdial_lens.tolist(), strict=True):
-            if req.kv_committed_len < length and not (req.is_retracted or req.finished()):
+            if req.kv_committed_len < length and not (req.is_retracted or req.finished_reason):
                 req.kv_committed_len = length
 
 
