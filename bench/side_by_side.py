@@ -11,11 +11,11 @@ import sys
 from specdial import cli
 from specdial.harness import smol
 
-SETTINGS = f"""
+SETTINGS = """
     --side-by-side --sample 24 --tokens 96 --loads 1 2 8 32 64 --trace 2 32 --trace-seconds 7
-    --warm-up 90 --model-path {smol.TARGET} --device cpu --dtype float32 --max-total-tokens 10240
+    --warm-up 90 --device cpu --dtype float32 --max-total-tokens 10240
     --speculative-disable-batch-threshold 4
-""".split()
+"""
 
 
 def main() -> int:
@@ -26,9 +26,9 @@ def main() -> int:
     args, others = parser.parse_known_args()
     os.environ["SGLANG_ENABLE_SPEC_V2"] = str(not args.no_overlap)
     os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
-    own = ["--prompts", *args.prompts, "--seconds", args.seconds]
+    own = ["--prompts", *args.prompts, "--seconds", args.seconds, "--model-path", str(smol.fetch())]
     own += ["--disable-overlap-schedule"] * args.no_overlap
-    return cli.main(["bench", *own, *SETTINGS, *smol.CHAIN, *others])
+    return cli.main(["bench", *own, *SETTINGS.split(), *smol.CHAIN, *others])
 
 
 if __name__ == "__main__":

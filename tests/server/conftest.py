@@ -1,6 +1,6 @@
 import pytest
 
-from specdial.harness.smol import DRAFT, TARGET
+from specdial.harness.smol import DRAFT, fetch
 from support import fleet
 
 
@@ -13,7 +13,7 @@ def tiny(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def smol():
-    models = fleet.Models(TARGET, DRAFT)
+    models = fleet.Models(fetch(), DRAFT)
     yield models
     models.stop()
 

@@ -4,11 +4,9 @@ import contextlib
 import hashlib
 import json
 import shlex
-from pathlib import Path
 
 import pytest
 import torch
-from huggingface_hub import snapshot_download
 
 from specdial import cli
 from specdial.errors import SpecdialError
@@ -42,8 +40,7 @@ class Trained:
 
     def __init__(self):
         self.prompts, self.served = encode_chats(smol_files.tokenizer(), QUESTIONS), {}
-        # As a folder, since SGLang spends seconds asking the Hub for files that are not there.
-        self.target = Path(snapshot_download(smol_files.TARGET, allow_patterns="config.json"))
+        self.target = smol_files.fetch()
 
     def checkpoint(self):
         return Checkpoint(smol_files.DRAFT, self.target)

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from specdial.harness.prompts import encode_chats
-from specdial.harness.smol import TARGET, write_useless_draft
+from specdial.harness.smol import TARGET, fetch, write_useless_draft
 from support import HAS_V1, fleet
 from support.runs import Request, assert_switched_cleanly, run, wave
 
@@ -38,8 +38,8 @@ def test_switching_keeps_the_tokens_and_the_draft(smol, requests, worker):
 
 @pytest.mark.once
 def test_the_small_model_drafts_for_the_larger_one(requests):
-    models = fleet.Models(TARGET.replace("135M", "360M"), TARGET)
-    config = {"model": TARGET, "num_speculative_tokens": 3, "disable_by_batch_size": 3}
+    models = fleet.Models(fetch(TARGET.replace("135M", "360M")), fetch())
+    config = {"model": str(fetch()), "num_speculative_tokens": 3, "disable_by_batch_size": 3}
     shorter = wave([request.prompt for request in requests], long=28, short=4)
     with models.start("plain-overlap", "--speculative-config", json.dumps(config)) as server:
         assert server.status()["worker"] == "StandaloneWorkerV2"
@@ -61,7 +61,7 @@ def test_in_bfloat16_the_check_accepts_the_fill_and_rejects_a_wrong_one(smol):
 
 @pytest.mark.full  # it depends on real step times
 def test_auto_leaves_a_useless_draft_at_one_request(requests, tmp_path):
-    models = fleet.Models(TARGET, write_useless_draft(tmp_path))
+    models = fleet.Models(fetch(), write_useless_draft(tmp_path))
     with models.start("overlap", threshold="auto") as server:
         steps = run(server, [Request(requests[0].prompt, 100)], "auto").steps
     assert steps[0]["on"]

@@ -9,7 +9,7 @@ from unittest import mock
 
 import pytest
 
-from specdial.harness.smol import DRAFT, TARGET
+from specdial.harness.smol import DRAFT, fetch
 from support import RELEASE, fleet
 from support.runs import Flip, control
 from support.upstream import imported
@@ -55,7 +55,7 @@ def terse(tmp_path_factory):
     """Asked for "a json" with no example, SmolLM2 never closes the object."""
     template = tmp_path_factory.mktemp("terse") / "chat.jinja"
     template.write_text('Ada: {"name": "Ada", "age": 36}\nBen: {"name": "Ben", "age": 41}\nEli: ')
-    models = fleet.Models(TARGET, DRAFT, "--chat-template", template, "--context-length", 512)
+    models = fleet.Models(fetch(), DRAFT, "--chat-template", template, "--context-length", 512)
     yield models
     models.stop()
 

@@ -1,9 +1,11 @@
 """How drafts are read and written: pickles, damaged files, the Hub and a full disk."""
 
+import io
 import json
 import pickle
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import safetensors.torch
@@ -111,6 +113,19 @@ def test_a_hub_model_is_read_without_downloading_its_weights(tmp_path, monkeypat
     assert "embedding differs from the target's" in outputs[0].stdout
     assert "is not an EAGLE draft" in outputs[1].stderr
     assert not list(tmp_path.glob("cache/**/*.safetensors"))
+
+
+@pytest.mark.parametrize("served", ["0" * 40, None])
+def test_a_hub_file_is_read_at_its_commit_or_else_at_a_mirrors_branch(monkeypatch, served):
+    def open_(self, path, mode, revision, block_size):
+        if revision != served:
+            raise OSError("404")
+        return io.BytesIO(b'{"hidden_size": 8}')
+
+    info = SimpleNamespace(sha="0" * 40, siblings=[SimpleNamespace(rfilename="config.json")])
+    monkeypatch.setattr("huggingface_hub.model_info", lambda *_, **__: info)
+    monkeypatch.setattr("huggingface_hub.HfFileSystem.open", open_)
+    assert Source("owner/model").json() == {"hidden_size": 8}
 
 
 def test_convert_overwrites_nothing(do, draft):

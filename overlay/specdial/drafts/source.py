@@ -1,6 +1,7 @@
 """A model's files, in a folder or on the Hub. A Hub file is read in ranges, not downloaded."""
 
 import contextlib
+import functools
 import json
 import re
 from collections.abc import Iterator
@@ -70,7 +71,11 @@ class Source:
         if isinstance(cached, str):
             return Path(cached).open("rb")
         remote: Any = hub.HfFileSystem()
-        return remote.open(self.place(file), "rb", revision=self.revision, block_size=1 << 16)
+        at = functools.partial(remote.open, self.place(file), "rb", block_size=1 << 16)
+        try:
+            return at(revision=self.revision)
+        except OSError:  # a mirror of the Hub may serve a branch, and not its commit
+            return at(revision=self.asked_revision)
 
     @contextlib.contextmanager
     def open(self, file: str) -> Iterator[IO[bytes]]:

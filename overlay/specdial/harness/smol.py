@@ -1,5 +1,6 @@
 """The real model that the demo, the benchmarks and the tests serve on a CPU."""
 
+import functools
 import shutil
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,8 @@ from specdial.harness.server import CPU_ENVIRONMENT, CPU_FLAGS, Server
 TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DRAFT = Path(__file__).resolve().parents[3] / "models" / "smollm2-135m-eagle3"  # in a clone
 
+FILES = ("generation_config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json")
+
 CHAIN = [
     *("--speculative-algorithm", "EAGLE3", "--speculative-draft-model-path", str(DRAFT)),
     *("--speculative-num-steps", "3", "--speculative-eagle-topk", "1"),
@@ -16,18 +19,29 @@ CHAIN = [
 ]
 
 
+@functools.cache
+def fetch(name: str = TARGET) -> Path:
+    """Fetches a SmolLM2, so that its servers neither race for the files nor wait for the Hub.
+
+    File by file and at one commit, since a mirror of the Hub may not list a model's files.
+    """
+    from huggingface_hub import hf_hub_download
+
+    snapshot = Path(hf_hub_download(name, "config.json")).parent
+    for file in FILES:
+        hf_hub_download(name, file, revision=snapshot.name)
+    return snapshot
+
+
 def tokenizer() -> Any:
-    """Fetches the weights too, so that servers which start together do not race for them."""
-    from huggingface_hub import snapshot_download
     from transformers import AutoTokenizer
 
-    snapshot_download(TARGET, allow_patterns=["*.json", "*.txt", "model.safetensors"])
-    return AutoTokenizer.from_pretrained(TARGET)
+    return AutoTokenizer.from_pretrained(fetch())
 
 
 def serve(*flags: object, overlap: bool = True) -> Server:
     """In float32, since bfloat16 changes greedy tokens with the batch size."""
-    base = [*CPU_FLAGS, "--model-path", TARGET, "--dtype", "float32"]
+    base = [*CPU_FLAGS, "--model-path", fetch(), "--dtype", "float32"]
     if not overlap:
         return Server([*base, *flags, "--disable-overlap-schedule"], CPU_ENVIRONMENT)
     return Server([*base, *flags], {**CPU_ENVIRONMENT, "SGLANG_ENABLE_SPEC_V2": "True"})
