@@ -2,6 +2,7 @@
 
 import json
 import math
+from pathlib import Path
 
 import pytest
 from scipy import stats
@@ -17,6 +18,8 @@ from specdial.errors import SpecdialError
 from specdial.simulation.measured import read_table
 from specdial.simulation.profiles import Profile, accept_length
 
+ROOT = Path(__file__).parents[2]
+STORED = [ROOT / "tests/support/bench-result-format-1.json", *sorted(ROOT.glob("bench/results/*"))]
 EAGLE = ["--model-path", "M", "--speculative-algo", "EAGLE3", "--speculative-num-steps=5"]
 SERVER = Profile("server", 10, 0.5, 4, 0.4, 0.6)
 
@@ -177,6 +180,14 @@ def test_a_result_is_reported_and_plotted_and_nothing_is_overwritten(tmp_path, c
     assert cli.main(command) == 1
     with pytest.raises(SpecdialError, match="exists"):
         Result({}).claim(path)
+
+
+@pytest.mark.parametrize("path", STORED, ids=lambda path: path.name)
+def test_a_stored_result_opens_with_the_figures_that_it_had(path, capsys):
+    result = Result.read(path)
+    assert summary.summarise(result) == result.summary
+    assert cli.main(["bench", "--report", str(path)]) == 0
+    assert f"{result.summary['ratios'][0]['ratio']:.3f}" in capsys.readouterr().out
 
 
 def test_a_simulators_profile_is_recovered_from_a_result(tmp_path):
