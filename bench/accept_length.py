@@ -8,9 +8,9 @@ import sys
 from pathlib import Path
 
 from specdial.errors import SpecdialError
-from specdial.harness import smol
-from specdial.harness.prompts import encode_chats
-from specdial.textfiles import read_prompts
+from specdial.files import read_prompts
+from specdial_dev import smol
+from specdial_dev.prompts import encode_chats
 
 
 def main() -> None:

@@ -13,10 +13,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from specdial.errors import SpecdialError
-from specdial.harness import smol
-from specdial.harness.client import Client
-from specdial.harness.prompts import encode_chats
-from specdial.textfiles import read_prompts
+from specdial.files import read_prompts
+from specdial.operating.client import Client
+from specdial_dev import smol
+from specdial_dev.prompts import encode_chats
 
 CHOICES: dict[str, dict[str, object]] = {
     "auto": {"speculative_disable_batch_threshold": "auto"},

@@ -8,11 +8,11 @@ import math
 from pathlib import Path
 from statistics import fmean
 
-from specdial.arrivals import faster, read_arrivals
 from specdial.control.memory import recall, remember
-from specdial.simulation import replay
-from specdial.simulation.engine import World, simulate
-from specdial.simulation.profiles import PROFILES, Profile
+from specdial.files.arrivals import faster, read_arrivals
+from specdial.tools.simulation import replay
+from specdial.tools.simulation.engine import World, simulate
+from specdial.tools.simulation.profiles import PROFILES, Profile
 
 # Powers of two, and sizes just above a graph's, where padding costs most.
 LOADS = (1, 2, 3, 4, 8, 9, 16, 17, 32, 33, 49, 64, 65, 97, 128, 129, 193, 256, 257, 385, 512)

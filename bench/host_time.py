@@ -21,9 +21,9 @@ from types import MethodType
 from typing import Any
 
 from specdial import wrapping
-from specdial.control.numbers import count_argument
-from specdial.harness.client import greedy
-from specdial.harness.server import CPU_ENVIRONMENT, CPU_FLAGS, Server
+from specdial.numbers import count_argument
+from specdial.operating.client import greedy
+from specdial.tools.server import CPU_ENVIRONMENT, CPU_FLAGS, Server
 
 CASES = [(8, 128), (64, 128), (256, 128), (64, 1280)]  # requests and context
 MODES = {"off": 0, "on": 256, "auto": "auto"}
@@ -137,8 +137,8 @@ def serve() -> None:
             setattr(owner, method, ledger.charged(account or method, getattr(owner, method)))
 
     wrapping.wrap = timed_wrap
-    from specdial.runtime.parking import Filler
-    from specdial.runtime.switch import Switch
+    from specdial.control.switch import Switch
+    from specdial.runtime.upkeep.parking import Filler
 
     for package, account, classes in (
         ("sglang.srt", "sglang", SGLANGS),
@@ -220,7 +220,8 @@ def main() -> None:
     args = parser.parse_args()
     if any(requests > 256 or context > 1800 for requests, context in args.case or ()):
         parser.error("--case takes up to 256 requests, and a context of up to 1800 tokens.")
-    from specdial.harness import smol, tiny
+    from specdial.tools.gpucheck import tiny
+    from specdial_dev import smol
 
     with tempfile.TemporaryDirectory() as folder:
         both: dict[str, Any] = {

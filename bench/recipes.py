@@ -10,9 +10,9 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from specdial import methods
-from specdial.runtime.choice import DECODE, Facts, Verifier, choose
-from specdial.textfiles import json_rows, read_text
+from specdial.catalog import methods
+from specdial.files import json_rows, read_text
+from specdial.runtime.upkeep.choice import DECODE, Facts, Verifier, choose
 
 ONE_DEPTH = "ERNIE-5.5"  # as releases/sglang_0_5_23/launch.py refuses it, by its architecture
 COMPRESSES = "DeepSeek-V4"  # its config has compress_ratios

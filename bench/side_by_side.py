@@ -13,9 +13,9 @@ from pathlib import Path
 from unittest import mock
 
 from specdial import cli
-from specdial.bench import fleet
-from specdial.harness import smol
-from specdial.harness.server import Server
+from specdial.tools.bench import fleet
+from specdial.tools.server import Server
+from specdial_dev import smol
 
 SETTINGS = """
     --side-by-side --sample 64 --tokens 96 --answers 1 --loads 1 2 8 32 64 --trace 2 32

@@ -1,27 +1,30 @@
 """The `specdial` command."""
 
 import argparse
-import importlib
+import importlib.util
 import sys
 from typing import NoReturn
 
 import specdial
-from specdial.control.quoting import abridged
 from specdial.errors import SpecdialError
+from specdial.quoting import abridged
 
 # Each module has `add_arguments(parser)` and `run(args)`. Only the chosen one is imported, so
 # that apply-patches needs nothing but the standard library.
 COMMANDS = {
     "apply-patches": ("specdial.patching.command", "patch SGLang, check it, or revert it"),
-    "doctor": ("specdial.doctor", "say what a server with these flags would get"),
+    "doctor": ("specdial.tools.doctor.command", "say what a server with these flags would get"),
     "status": ("specdial.operating.status", "show what running servers do, and what it saves"),
     "set": ("specdial.operating.change", "give running servers a threshold, auto or a schedule"),
     "draft": ("specdial.drafts.command", "check a draft, convert it, or see its vocabulary"),
-    "gpu-check": ("specdial.gpucheck.command", "check the switch on this machine's GPU"),
-    "bench": ("specdial.bench.command", "compare ways of serving, and say which flag to use"),
-    "simulate": ("specdial.simulation.command", "score the policies against cost models of GPUs"),
+    "gpu-check": ("specdial.tools.gpucheck.command", "check the switch on this machine's GPU"),
+    "bench": ("specdial.tools.bench.command", "compare ways of serving, and say which flag to use"),
+    "simulate": (
+        "specdial.tools.simulation.command",
+        "score the policies against cost models of GPUs",
+    ),
     "drift": ("specdial.patching.drift", "report which patches and hooks fit an SGLang version"),
-    "refresh-patches": ("specdial.patching.refresh", "regenerate a series from an edited tree"),
+    "refresh-patches": ("specdial_dev.patching.refresh", "regenerate a series from an edited tree"),
 }
 
 
@@ -39,6 +42,9 @@ def main(argv: list[str] | None = None) -> int:
         commands.add_parser(name, help=summary)
     name = overview.parse_args(argv[:1]).command
 
+    package = COMMANDS[name][0].partition(".")[0]
+    if importlib.util.find_spec(package) is None:
+        overview.exit(1, f"specdial: {name} needs a clone of specdial. In one: pip install -e .\n")
     module = importlib.import_module(COMMANDS[name][0])
     parser = _Parser(f"specdial {name}", description=module.__doc__, allow_abbrev=False)
     module.add_arguments(parser)

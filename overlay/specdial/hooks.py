@@ -4,11 +4,11 @@ from pathlib import Path
 from typing import Any
 
 from specdial import releases
-from specdial.answers import accept_rates, opt_out, scoring
-from specdial.answers.streams import token_by_token
 from specdial.errors import check_all
 from specdial.patching.patcher import require_applied
 from specdial.patching.tree import Tree
+from specdial.runtime.requests import accept_rates, opt_out, scoring
+from specdial.runtime.requests.streams import token_by_token
 from specdial.wrapping import on_import, replace, wrap
 
 

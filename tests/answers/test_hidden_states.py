@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from specdial.runtime.hidden import FinalStates
+from specdial.runtime.requests.hidden import FinalStates
 from support.upstream import imported
 
 

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from specdial.harness import tiny
+from specdial.tools.gpucheck import tiny
 from support import HAS_V1, RELEASE, since
 from support.upstream import imported
 

@@ -10,7 +10,7 @@ from unittest import mock
 import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from specdial.answers.streams import token_by_token
+from specdial.runtime.requests.streams import token_by_token
 from support import HAS_V1
 from support.upstream import imported
 

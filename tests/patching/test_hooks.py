@@ -14,14 +14,14 @@ import numpy as np
 import pytest
 import torch
 
+from specdial.catalog.supported import RELEASES
 from specdial.cli import main
 from specdial.errors import SpecdialError
-from specdial.patching import hook_list, usage
 from specdial.patching.patcher import pristine_reader, require_applied
 from specdial.patching.series import Series, shipped
 from specdial.patching.signatures import names_in
 from specdial.patching.tree import Tree
-from specdial.supported import RELEASES
+from specdial_dev.patching import hook_list, usage
 from support import RELEASE
 from support.trees import INSTALLED, SERIES, contents
 

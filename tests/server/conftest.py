@@ -1,6 +1,6 @@
 import pytest
 
-from specdial.harness.smol import DRAFT, fetch
+from specdial_dev.smol import DRAFT, fetch
 from support import fleet
 from support.upstream import import_first
 

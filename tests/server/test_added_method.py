@@ -6,8 +6,8 @@ import json
 import pytest
 
 from specdial import cli
-from specdial.bench import fleet as bench_fleet
-from specdial.harness.client import RequestError
+from specdial.operating.client import RequestError
+from specdial.tools.bench import fleet as bench_fleet
 from support import HAS_V1, NEWEST, RELEASE, faults
 from support.forked import ForkedServer
 from support.runs import ALWAYS, THRESHOLD, Request, prompts, run, wave

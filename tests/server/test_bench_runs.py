@@ -8,8 +8,8 @@ import threading
 import pytest
 
 from specdial import cli
-from specdial.bench import fleet as bench_fleet
-from specdial.bench import rounds, traffic
+from specdial.tools.bench import fleet as bench_fleet
+from specdial.tools.bench import rounds, traffic
 from support import RELEASE, gemma, since
 from support.figures import seconds_in_the_savings
 from support.forked import KEY, ForkedServer

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from specdial.harness import tiny as tiny_files
-from specdial.harness import tiny_block
+from specdial.tools.gpucheck import tiny as tiny_files
+from specdial.tools.gpucheck import tiny_block
 from support import fleet, since
 from support.runs import ALWAYS, Request, prompts, run
 from support.updates import (

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from specdial.harness import tiny_block
+from specdial.tools.gpucheck import tiny_block
 from support import distribution, families, fleet, gpu_backends, since, trees
 from support.runs import (
     ACCEPTED,

@@ -5,8 +5,8 @@ import shutil
 
 import pytest
 
-from specdial.answers.opt_out import HEADER
-from specdial.harness.client import RequestError, greedy
+from specdial.operating.client import RequestError, greedy
+from specdial.runtime.requests.opt_out import HEADER
 from support import HAS_V1, RELEASE, fields, fleet, replies, since
 from support.runs import (
     ACCEPTED,

@@ -2,7 +2,7 @@
 
 import pytest
 
-from specdial.harness.client import RequestError
+from specdial.operating.client import RequestError
 from support import HAS_V1, fleet
 from support.runs import prompts, run, wave
 

@@ -4,8 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from specdial.harness.client import greedy
-from specdial.harness.server import CPU_ENVIRONMENT, CPU_FLAGS, Server
+from specdial.operating.client import greedy
+from specdial.tools.server import CPU_ENVIRONMENT, CPU_FLAGS, Server
 from support import HAS_V1, architectures, fleet, since
 from support.runs import RETRACTIONS, THRESHOLD, Request, prompts, run
 

@@ -5,7 +5,7 @@ import statistics
 import pytest
 
 from specdial.control.settings import parse_schedule
-from specdial.harness.client import RequestError
+from specdial.operating.client import RequestError
 from support import fleet
 from support.runs import ALWAYS, Request, draft_kv_gap, prompts, run
 

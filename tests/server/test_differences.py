@@ -2,8 +2,8 @@
 
 import pytest
 
-from specdial.harness import tiny as tiny_files
-from specdial.harness.client import RequestError, greedy
+from specdial.operating.client import RequestError, greedy
+from specdial.tools.gpucheck import tiny as tiny_files
 from support import HAS_V1, RELEASE, fleet, gpu_backends, replies, since
 from support.forked import in_fork
 from support.runs import ALWAYS, Request, control, prompts, run

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from specdial.harness import tiny as tiny_files
+from specdial.tools.gpucheck import tiny as tiny_files
 from support import HAS_V1, RELEASE, fleet, trees
 
 THRESHOLD = "--speculative-disable-batch-threshold"

@@ -8,7 +8,7 @@ import sys
 import pytest
 import torch
 
-from specdial import gpus
+from specdial.tools.doctor import gpus
 from support.forked import in_fork
 
 

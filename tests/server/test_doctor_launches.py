@@ -9,8 +9,8 @@ import sys
 import pytest
 
 from specdial.errors import SpecdialError
-from specdial.harness import tiny as tiny_files
-from specdial.harness import tiny_block
+from specdial.tools.gpucheck import tiny as tiny_files
+from specdial.tools.gpucheck import tiny_block
 from support import dspark_exports, families, fleet, hub, second_opinion, since
 from support.forked import in_fork
 from support.runs import Request, prompts, run

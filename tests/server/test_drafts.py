@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from specdial import cli
-from specdial.harness import smol as smol_files
-from specdial.harness import tiny as tiny_files
-from specdial.harness.prompts import encode_chats
+from specdial.tools.gpucheck import tiny as tiny_files
+from specdial_dev import smol as smol_files
+from specdial_dev.prompts import encode_chats
 from support import HAS_V1, RELEASE, dialects, fleet, runs
 from support.dialects import TAP_IDS, Checkpoint
 from support.eagle import Reference

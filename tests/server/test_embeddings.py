@@ -2,8 +2,8 @@
 
 import pytest
 
-from specdial.harness import tiny as tiny_files
-from specdial.harness.client import RequestError, greedy
+from specdial.operating.client import RequestError, greedy
+from specdial.tools.gpucheck import tiny as tiny_files
 from support import architectures, fleet, since
 from support.runs import ALWAYS, Flip, control, prompts
 

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from specdial.harness.server import CPU_ENVIRONMENT
+from specdial.tools.server import CPU_ENVIRONMENT
 from support import REPO
 from support.updates import trained
 

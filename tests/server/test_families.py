@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from specdial.harness.client import RequestError
+from specdial.operating.client import RequestError
 from support import HAS_V1, RELEASE, families, fleet, limits, since
 from support.runs import ALWAYS, THRESHOLD, Request, prompts, relative_gap, run, wave
 

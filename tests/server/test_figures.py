@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from specdial.harness.client import greedy
+from specdial.operating.client import greedy
 from support import HAS_V1, RELEASE, fleet
 from support.figures import widths_of
 from support.runs import ALWAYS, Request, prompts, run

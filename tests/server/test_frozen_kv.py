@@ -7,7 +7,7 @@ import shutil
 import numpy as np
 import pytest
 
-from specdial.runtime.choice import VARIABLE
+from specdial.runtime.upkeep.choice import VARIABLE
 from support import HAS_V1, fleet, gemma, gpu_backends, since, soak, trees
 from support.distribution import EVERYONE, exact, fit
 from support.runs import OPTS_OUT, THRESHOLD, Flip, Request, prompts, run, wave

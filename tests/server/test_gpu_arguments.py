@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from specdial.harness import tiny as tiny_files
+from specdial.tools.gpucheck import tiny as tiny_files
 from support import HAS_V1, RELEASE, architectures, fleet, gpu_path, since
 from support.forked import in_fork
 

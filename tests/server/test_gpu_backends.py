@@ -5,8 +5,8 @@ from collections import Counter
 
 import pytest
 
-from specdial.harness import tiny
-from specdial.harness.prompts import encode_chats
+from specdial.tools.gpucheck import tiny
+from specdial_dev.prompts import encode_chats
 from support import HAS_V1, NEWEST, OLDEST, RELEASE, fleet, gpu_backends, gpu_path
 from support.runs import Request, assert_switched_cleanly, draft_kv_gap, prompts, run, wave
 

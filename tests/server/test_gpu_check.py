@@ -8,13 +8,13 @@ import pytest
 import torch
 
 from specdial import cli
-from specdial.bundle import command as bundle
-from specdial.gpucheck import check
-from specdial.gpucheck.audit import Waits
-from specdial.gpucheck.command import run_plan
-from specdial.gpucheck.plan import Plan
-from specdial.gpucheck.report import Report
-from specdial.runtime.fill import mismatch
+from specdial.runtime.upkeep.fill import mismatch
+from specdial.tools.gpucheck import check
+from specdial.tools.gpucheck.audit import Waits
+from specdial.tools.gpucheck.command import run_plan
+from specdial.tools.gpucheck.plan import Plan
+from specdial.tools.gpucheck.report import Report
+from specdial_dev.bundle import command as bundle
 from support import HAS_V1, RELEASE, REPO, gemma
 from support.forked import ForkedServer
 from support.reports import CHECKS, assert_whole, launches, passed
@@ -67,7 +67,7 @@ def test_the_report_passes_on_the_cpu(tmp_path):
 
 @by_default_on("0.5.9")
 def test_a_target_with_no_draft_is_checked_with_mtp_on_each_worker(gpu_check, tmp_path):
-    from specdial.gpucheck import models
+    from specdial.tools.gpucheck import models
 
     target = models.write_mtp(tmp_path / "target", models.SIZES["tiny"]._replace(layers=2))
     reports = launches(gpu_check("--target", target))

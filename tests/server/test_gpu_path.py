@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from specdial.harness.client import greedy
+from specdial.operating.client import greedy
 from support import HAS_V1, architectures, fleet, gpu_backends, gpu_path, since
 from support.runs import THRESHOLD, Request, assert_switched_cleanly, prompts, run, wave
 from support.upstream import imported

@@ -4,8 +4,8 @@ import re
 
 import pytest
 
-from specdial.harness import tiny as tiny_files
-from specdial.harness.client import RequestError
+from specdial.operating.client import RequestError
+from specdial.tools.gpucheck import tiny as tiny_files
 from support import HAS_V1, fleet
 from support.runs import THRESHOLD, Request, assert_switched_cleanly, prompts, run, wave
 

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from specdial.errors import SpecdialError
-from specdial.harness.client import greedy
-from specdial.harness.server import CPU_ENVIRONMENT, CPU_FLAGS, Server
+from specdial.operating.client import greedy
+from specdial.tools.server import CPU_ENVIRONMENT, CPU_FLAGS, Server
 from support import HAS_V1
 from support.runs import prompts
 

@@ -8,10 +8,10 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import specdial
 from specdial import cli
+from specdial.control.acceptance import RECENT
 from specdial.control.settings import FIELDS
 from specdial.control.spelling import meant
-from specdial.harness.client import Client, RequestError, greedy
-from specdial.runtime.acceptance import RECENT
+from specdial.operating.client import Client, RequestError, greedy
 from support import monitoring
 from support.runs import THRESHOLD, Flip, Request, prompts, run, wave
 

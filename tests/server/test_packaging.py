@@ -14,9 +14,9 @@ import pytest
 from packaging.version import Version
 
 from specdial.errors import SpecdialError
-from specdial.harness.client import greedy
-from specdial.harness.server import CPU_ENVIRONMENT, CPU_FLAGS, Server
+from specdial.operating.client import greedy
 from specdial.patching.series import shipped
+from specdial.tools.server import CPU_ENVIRONMENT, CPU_FLAGS, Server
 from specdial.version import RELEASE
 from support import REPO, trees
 from support.runs import prompts

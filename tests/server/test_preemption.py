@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from specdial.harness.client import greedy
+from specdial.operating.client import greedy
 from support import fleet, soak
 from support.runs import ALWAYS, RETRACTIONS, Flip, Request, prompts, run
 from support.sessions import CAN_STREAM

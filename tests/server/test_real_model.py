@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from specdial.harness.prompts import encode_chats
-from specdial.harness.smol import TARGET, fetch, write_useless_draft
+from specdial_dev.prompts import encode_chats
+from specdial_dev.smol import TARGET, fetch, write_useless_draft
 from support import HAS_V1, fleet
 from support.runs import Request, assert_switched_cleanly, run, wave
 

@@ -6,9 +6,9 @@ stops a real start-up before any weights load.
 
 import pytest
 
-from specdial.harness import tiny as tiny_files
-from specdial.harness import tiny_block
-from specdial.supported import RELEASES
+from specdial.catalog.supported import RELEASES
+from specdial.tools.gpucheck import tiny as tiny_files
+from specdial.tools.gpucheck import tiny_block
 from support import RELEASE, since
 
 OLD = tuple(version for version, release in RELEASES.items() if release.has_v1_worker)

@@ -7,7 +7,7 @@ import numpy as np
 import openai
 import pytest
 
-from specdial.harness.client import greedy
+from specdial.operating.client import greedy
 from support import RELEASE, fleet, since, soak
 from support.runs import ALWAYS, THRESHOLD, Flip, Request, control, prompts, run
 from support.upstream import imported

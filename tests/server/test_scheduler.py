@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from specdial.harness import tiny as tiny_files
+from specdial.tools.gpucheck import tiny as tiny_files
 from support import HAS_V1, soak
 from support.runs import ALWAYS, Flip, Request, draft_kv_gap, prompts, run
 

@@ -2,9 +2,9 @@
 
 import pytest
 
+from specdial.control.switch import Counters
 from specdial.errors import SpecdialError
-from specdial.harness.client import RequestError, greedy
-from specdial.runtime.switch import Counters
+from specdial.operating.client import RequestError, greedy
 from support import HAS_V1, architectures, families, fleet, since
 from support.runs import assert_switched_cleanly, prompts, run, wave
 

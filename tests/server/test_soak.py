@@ -4,7 +4,7 @@ import http.client
 
 import pytest
 
-from specdial.harness.client import RequestError
+from specdial.operating.client import RequestError
 from support import HAS_V1, fleet, since, soak
 from support.runs import Flip, Request, prompts, run
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from specdial.harness.server import CPU_ENVIRONMENT
+from specdial.tools.server import CPU_ENVIRONMENT
 from support import HAS_V1, fleet, gemma, hub, since
 from support.forked import in_fork
 from support.runs import THRESHOLD, Request, prompts, run, wave

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from specdial.harness.client import RequestError
+from specdial.operating.client import RequestError
 from support import RELEASE, fleet
 from support.runs import (
     ACCEPTED,

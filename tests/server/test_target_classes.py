@@ -9,7 +9,7 @@ import pytest
 
 from specdial.drafts import classes
 from specdial.drafts.rules.target_class import SHARES_EMBEDDING, TAPS_LAYERS
-from specdial.harness import tiny as tiny_files
+from specdial.tools.gpucheck import tiny as tiny_files
 from support import RELEASE, fleet
 from support.trees import INSTALLED
 

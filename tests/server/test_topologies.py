@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from specdial.harness.client import RequestError
-from specdial.harness.server import free_port
+from specdial.operating.client import RequestError
+from specdial.tools.server import free_port
 from specdial.wrapping import wrap
 from support import HAS_V1, soak
 from support.forked import ForkedServer

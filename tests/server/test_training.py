@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from specdial.errors import SpecdialError
-from specdial.training.__main__ import main
+from specdial_dev.training.__main__ import main
 from support import fleet
 from support.runs import ALWAYS, Request, prompts, run
 

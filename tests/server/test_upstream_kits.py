@@ -9,7 +9,7 @@ from unittest import mock
 
 import pytest
 
-from specdial.harness.smol import DRAFT, fetch
+from specdial_dev.smol import DRAFT, fetch
 from support import fleet, since
 from support.runs import Flip, control
 from support.upstream import imported

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from specdial.harness import tiny as tiny_files
-from specdial.harness.client import RequestError
+from specdial.operating.client import RequestError
+from specdial.tools.gpucheck import tiny as tiny_files
 from support import HAS_V1, architectures, fleet, gemma
 from support.runs import ALWAYS, Flip, Request, draft_kv_gap, prompts, run
 from support.updates import (

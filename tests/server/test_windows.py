@@ -4,7 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from specdial.harness import tiny
+from specdial.tools.gpucheck import tiny
 from support import architectures, families, fleet, gpu_backends, since
 from support.runs import Request, prompts, run
 

@@ -3,7 +3,7 @@
 import importlib.metadata
 from pathlib import Path
 
-from specdial.supported import RELEASES
+from specdial.catalog.supported import RELEASES
 
 REPO = Path(__file__).resolve().parents[2]
 RELEASE = importlib.metadata.version("sglang")

@@ -6,7 +6,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from specdial.harness import tiny
+from specdial.tools.gpucheck import tiny
 from support import RELEASE
 
 SHAPE = {

@@ -5,7 +5,7 @@ import json
 import torch
 from safetensors.torch import load_file, save_file
 
-from specdial.harness import tiny_block
+from specdial.tools.gpucheck import tiny_block
 
 RANK = 4
 

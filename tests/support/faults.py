@@ -5,9 +5,10 @@ import sys
 
 import torch
 
-from specdial import methods, releases
-from specdial.runtime import fill, forward_fill, parking, upkeep
-from specdial.supported import RELEASES
+from specdial import releases
+from specdial.catalog import methods
+from specdial.catalog.supported import RELEASES
+from specdial.runtime.upkeep import coverage, fill, forward_fill, parking
 from specdial.wrapping import on_import, swapped, wrap
 from support import HAS_V1, RELEASE, REPO, late_faults
 from support.capture_faults import refused_decode, refused_width  # noqa: F401
@@ -54,17 +55,17 @@ def draft_ring():
 
 def unlisted_draft():
     """No fill covers it, so it is kept warm."""
-    upkeep.has_one_layer = lambda draft: False
+    coverage.has_one_layer = lambda draft: False
 
 
 def no_shorter_way():
     """Not a fault: the draft's own forward pass is its fill."""
-    upkeep.DRAFTS = {}
+    coverage.DRAFTS = {}
 
 
 def only_a_cut_extend():
     """Not a fault either."""
-    upkeep.why_not_by_rows = lambda *_: "a test says so"
+    coverage.why_not_by_rows = lambda *_: "a test says so"
 
 
 def cut_too_early():
@@ -160,7 +161,7 @@ def off_step_in_verify_graph():
 
 def audited():
     """Not a fault: what gpu-check's launcher adds."""
-    from specdial.gpucheck import audit
+    from specdial.tools.gpucheck import audit
 
     audit.install()
 
@@ -361,7 +362,7 @@ def with_toy_method():
 
 def penalties_of_the_root():
     """Every position of a chain gets the counts of its first, as in stock SGLang before 1.0.1."""
-    from specdial.runtime.penalties import Penalties
+    from specdial.runtime.requests.penalties import Penalties
 
     def same_counts(stock, penalties, seen, generated, vocabulary):
         return stock(penalties, seen, generated[:, :1].expand_as(generated), vocabulary)

@@ -9,7 +9,7 @@ import inspect
 import json
 from typing import NamedTuple
 
-from specdial.harness import tiny
+from specdial.tools.gpucheck import tiny
 from support import since
 from support.upstream import imported
 

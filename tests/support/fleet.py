@@ -6,7 +6,7 @@ import json
 import pytest
 import torch
 
-from specdial.harness import tiny, tiny_block
+from specdial.tools.gpucheck import tiny, tiny_block
 from support import HAS_V1, RELEASE, since
 from support.forked import ForkedServer, in_fork
 from support.runs import THRESHOLD

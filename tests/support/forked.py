@@ -20,7 +20,7 @@ import psutil
 
 from specdial import cli
 from specdial.errors import SpecdialError
-from specdial.harness.server import CPU_FLAGS, Server
+from specdial.tools.server import CPU_FLAGS, Server
 from support import second_opinion
 
 KEY = "admin-key-of-the-tests"

@@ -12,7 +12,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from specdial.harness import tiny
+from specdial.tools.gpucheck import tiny
 from specdial.wrapping import wrap
 from support import RELEASE, architectures, families, fleet
 

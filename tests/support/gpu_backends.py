@@ -1,8 +1,8 @@
 """Servers that run SGLang's GPU attention backends and graph runners, on the CPU."""
 
 from specdial.cpu import graphs
-from specdial.harness import tiny
-from specdial.harness.client import greedy
+from specdial.operating.client import greedy
+from specdial.tools.gpucheck import tiny
 from specdial.wrapping import wrap
 from support import RELEASE, fleet
 

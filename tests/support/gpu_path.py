@@ -6,7 +6,7 @@ import torch
 
 from specdial.control import auto
 from specdial.control.plan import NO_TRIAL
-from specdial.runtime import backend_memory, footprint, graph_memory
+from specdial.runtime.graphs import backend_memory, footprint, memory
 from specdial.wrapping import swapped, wrap
 from support import HAS_V1, faults
 from support.upstream import imported
@@ -29,7 +29,7 @@ def _buffer_bytes_without_wrappers(probe):
     with swapped(footprint, _storages=storages):
         measured = reserving.measure(attached.driver.depths)
     with swapped(backend_memory, WRAPPER=0):
-        return measured, graph_memory.estimate(attached.graphs, attached.capture.setup).buffers
+        return measured, memory.estimate(attached.graphs, attached.capture.setup).buffers
 
 
 def _shared_bytes(probe):
@@ -45,7 +45,7 @@ def _shared_bytes(probe):
             end = view.storage_offset() * view.itemsize + view.nbytes
             reached[address] = max(reached[address], end)
     setup = attached.capture.setup
-    planned = graph_memory.shared_tables(attached.graphs, setup, setup.target.context)
+    planned = memory.shared_tables(attached.graphs, setup, setup.target.context)
     return sum(reached.values()), sum(planned.values())
 
 

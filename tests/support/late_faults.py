@@ -1,6 +1,6 @@
 """Faults that short prompts and rejected drafts never show. `faults` plants them."""
 
-from specdial.runtime import long_prompt, selfcheck
+from specdial.runtime.selfcheck import comparison, long_prompt
 from specdial.wrapping import swapped, wrap
 
 
@@ -14,7 +14,7 @@ def check_weakly_first():
     def prove(stock, attached):
         with (
             swapped(long_prompt, length=lambda *_: 0),
-            swapped(selfcheck, accepts=none_right),
+            swapped(comparison, accepts=none_right),
             swapped(attached.switch, drop=lambda depth: None),
         ):
             print(f"a weaker check drops {stock(attached).dropped}", flush=True)

@@ -2,7 +2,7 @@
 
 import json
 
-from specdial.harness import tiny
+from specdial.tools.gpucheck import tiny
 from support import HAS_V1, architectures, fleet
 from support.runs import THRESHOLD
 

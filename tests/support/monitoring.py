@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-from specdial.harness.client import Client, RequestError
-from specdial.harness.server import free_port
+from specdial.operating.client import Client, RequestError
+from specdial.tools.server import free_port
 from support import REPO
 
 RULES_FILE = REPO / "monitoring/alerts.yml"

@@ -2,7 +2,7 @@
 
 import os
 
-from specdial.harness.server import CPU_ENVIRONMENT
+from specdial.tools.server import CPU_ENVIRONMENT
 
 os.environ.update(CPU_ENVIRONMENT, TOKENIZERS_PARALLELISM="false")
 os.environ.pop("TRITON_INTERPRET", None)

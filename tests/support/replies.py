@@ -9,7 +9,7 @@ import numpy as np
 import requests
 import torch
 
-from specdial.harness import tiny
+from specdial.tools.gpucheck import tiny
 from support import families, fleet
 
 # Names, times, and the figures of speculation itself, which a plain server does not have.

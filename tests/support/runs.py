@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from specdial.harness.client import greedy
-from specdial.runtime.switch import Counters
+from specdial.control.switch import Counters
+from specdial.operating.client import greedy
 from support import RELEASE
 
 ACCEPTED = "spec_accept_token_num" if RELEASE == "0.5.9" else "spec_num_correct_drafts"

@@ -5,7 +5,7 @@ import os
 import traceback
 from pathlib import Path
 
-from specdial import doctor
+from specdial.tools.doctor import command
 from support import RELEASE
 
 FILE = "doctor.json"
@@ -19,8 +19,8 @@ def ask(flags, folder):
         os.waitpid(child, 0)
         return
     try:
-        report = doctor.new_report() | {"release": RELEASE}
-        doctor.check_launch(report, flags)
+        report = command.new_report() | {"release": RELEASE}
+        command.check_launch(report, flags)
         Path(folder, FILE).write_text(json.dumps(report))
     except BaseException:
         traceback.print_exc()

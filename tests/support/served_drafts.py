@@ -2,7 +2,7 @@
 
 from specdial import cli
 from specdial.errors import SpecdialError
-from specdial.harness.client import greedy
+from specdial.operating.client import greedy
 
 SKIP = "--speculative-skip-draft-check"
 

@@ -1,6 +1,6 @@
 """Conversations in SGLang's sessions."""
 
-from specdial.harness.client import greedy
+from specdial.operating.client import greedy
 from support import RELEASE
 from support.runs import prompts
 

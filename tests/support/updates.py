@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import torch
 from safetensors.torch import load, load_file, save
 
-from specdial.harness import tiny as tiny_files
+from specdial.tools.gpucheck import tiny as tiny_files
 from support import HAS_V1, fleet
 from support.upstream import imported
 

@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from specdial.harness import tiny
+from specdial.tools.gpucheck import tiny
 from support.dialects import Checkpoint
 from support.draft_commands import Commands
 

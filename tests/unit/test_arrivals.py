@@ -8,13 +8,13 @@ from dataclasses import replace
 import pytest
 
 from specdial import cli
-from specdial.arrivals import Arrival, faster, read_arrivals, sampled
 from specdial.control.settings import Settings
 from specdial.errors import SpecdialError
-from specdial.simulation import replay
-from specdial.simulation.profiles import MIXTURE, PROFILES
-from specdial.simulation.queueing import serve
-from specdial.simulation.server import Server
+from specdial.files.arrivals import Arrival, faster, read_arrivals, sampled
+from specdial.tools.simulation import replay
+from specdial.tools.simulation.profiles import MIXTURE, PROFILES
+from specdial.tools.simulation.queueing import serve
+from specdial.tools.simulation.server import Server
 
 HEADER = "timestamp,input_length,output_length\n"
 AZURE = "TIMESTAMP,ContextTokens,GeneratedTokens\n"

@@ -20,10 +20,10 @@ from specdial.control.settings import (
     format_schedule,
     parse_schedule,
 )
-from specdial.runtime.switch import Load, Switch
-from specdial.simulation.engine import World, recovery_steps, simulate
-from specdial.simulation.profiles import PROFILES
-from specdial.simulation.traces import LOADS
+from specdial.control.switch import Load, Switch
+from specdial.tools.simulation.engine import World, recovery_steps, simulate
+from specdial.tools.simulation.profiles import PROFILES
+from specdial.tools.simulation.traces import LOADS
 
 WIDTHS = {0: 1, 1: 2, 2: 3, 3: 4}
 QUICK = ("saturating-773-354", "loses-alone")
@@ -184,6 +184,6 @@ def test_a_trial_that_the_load_left_behind_costs_nothing():
 
 
 def test_policies_and_the_simulator_need_neither_torch_nor_sglang():
-    code = "import sys, specdial.simulation.command, specdial.runtime.switch; print(*sys.modules)"
+    code = "import sys, specdial.tools.simulation.command; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"torch", "sglang"} & set(modules)

@@ -15,10 +15,10 @@ import pytest
 
 from specdial.control.auto import Planner
 from specdial.control.memory import recall, remember
-from specdial.runtime import state_file
-from specdial.runtime.state_file import StateFile
-from specdial.simulation.engine import World, simulate
-from specdial.simulation.profiles import PROFILES
+from specdial.runtime.reports import state_file
+from specdial.runtime.reports.state_file import StateFile
+from specdial.tools.simulation.engine import World, simulate
+from specdial.tools.simulation.profiles import PROFILES
 from support import REPO
 
 KEY = {"model": "llama", "hardware": "H100"}
@@ -166,7 +166,7 @@ def test_a_write_that_fails_leaves_the_old_file(path, learnt, monkeypatch):
 
 def test_what_a_killed_save_leaves_is_removed_by_the_next(path, learnt):
     code = (
-        "import os, sys; from specdial.runtime.state_file import StateFile;"
+        "import os, sys; from specdial.runtime.reports.state_file import StateFile;"
         "os.fsync = lambda _: os.kill(os.getpid(), 9); StateFile(sys.argv[1], {}).write({})"
     )
     assert subprocess.run([sys.executable, "-c", code, path]).returncode == -9

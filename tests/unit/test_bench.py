@@ -7,11 +7,12 @@ from pathlib import Path
 
 import pytest
 
-from specdial import cli, methods
-from specdial.bench import flags, variants
-from specdial.bench.workload import sample
+from specdial import cli
+from specdial.catalog import methods
 from specdial.control.settings import Settings
 from specdial.errors import SpecdialError
+from specdial.tools.bench import flags, variants
+from specdial.tools.bench.workload import sample
 from support import RELEASE
 
 ROOT = Path(__file__).parents[2]

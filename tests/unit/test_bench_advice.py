@@ -5,8 +5,8 @@ import math
 
 import pytest
 
-from specdial.bench import command, report, summary
-from specdial.bench.results import Result
+from specdial.tools.bench import command, report, summary
+from specdial.tools.bench.results import Result
 
 FLAG = "--speculative-disable-batch-threshold"
 CROSSING = {1: 2, 4: 1.2, 26: 1 / 1.2}

@@ -5,10 +5,10 @@ import math
 import pytest
 from scipy import stats
 
-from specdial.bench import summary
-from specdial.bench.progress import Progress
-from specdial.bench.results import Result
-from specdial.bench.traffic import Stream, Traffic
+from specdial.tools.bench import summary
+from specdial.tools.bench.progress import Progress
+from specdial.tools.bench.results import Result
+from specdial.tools.bench.traffic import Stream, Traffic
 
 
 def test_with_no_plain_server_the_ratios_are_over_always_on():

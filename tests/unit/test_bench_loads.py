@@ -10,13 +10,13 @@ from types import SimpleNamespace
 import pytest
 
 from specdial import cli
-from specdial.arrivals import Arrival
-from specdial.bench import bursts, plot, schedules, targets, timeline, workload
-from specdial.bench.rounds import Rounds
-from specdial.bench.traffic import Request, Traffic
 from specdial.errors import SpecdialError
-from specdial.harness.client import RequestError
-from specdial.textfiles import Conversation
+from specdial.files import Conversation
+from specdial.files.arrivals import Arrival
+from specdial.operating.client import RequestError
+from specdial.tools.bench import bursts, plot, schedules, targets, timeline, workload
+from specdial.tools.bench.rounds import Rounds
+from specdial.tools.bench.traffic import Request, Traffic
 from support.mock_server import PREFILL, ROOM, STEP, MockServer, MockTokenizer
 
 ANSWER = PREFILL + 5 * STEP  # seconds for the six tokens of a mock's answer
@@ -87,7 +87,7 @@ def test_a_refused_request_stops_the_burst_with_the_servers_reason():
 
 
 def test_a_trace_is_quiet_for_as_long_as_it_is_busy_and_drops_no_request(monkeypatch):
-    monkeypatch.setattr("specdial.bench.traffic.SLOWEST", 10**6)
+    monkeypatch.setattr("specdial.tools.bench.traffic.SLOWEST", 10**6)
     server = MockServer(pause=0.001)
     server.clock = lambda: server.time / 1000  # a wait first lasts its seconds by the wall's clock
     figures = bursts.trace(traffic_of(server), 1, 4, 0.02, [[-1]] * 6)

@@ -6,12 +6,12 @@ from pathlib import Path
 import pytest
 
 from specdial import cli
-from specdial.bench import records, summary
-from specdial.bench.plan import Plan
-from specdial.bench.results import Result
 from specdial.errors import SpecdialError
-from specdial.simulation.measured import read_table
-from specdial.simulation.profiles import Profile, accept_length
+from specdial.tools.bench import records, summary
+from specdial.tools.bench.plan import Plan
+from specdial.tools.bench.results import Result
+from specdial.tools.simulation.measured import read_table
+from specdial.tools.simulation.profiles import Profile, accept_length
 
 ROOT = Path(__file__).parents[2]
 STORED = [ROOT / "tests/support/bench-result-format-1.json", *sorted(ROOT.glob("bench/results/*"))]

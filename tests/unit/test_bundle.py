@@ -6,9 +6,9 @@ import sys
 
 import pytest
 
-from specdial.bundle import command, machine, pack, unpack
 from specdial.errors import SpecdialError
-from specdial.gpucheck.plan import ALGORITHM, Flags, Plan
+from specdial.tools.gpucheck.plan import ALGORITHM, Flags, Plan
+from specdial_dev.bundle import command, machine, pack, unpack
 
 
 @pytest.fixture
@@ -44,7 +44,7 @@ def start(archive, monkeypatch):
 def test_the_archive_unpacks_once_and_runs_its_own_files(start, tmp_path, capsys):
     words, variables = start("--pairs", "2")
     (site,) = (tmp_path / "cache" / "specdial").iterdir()
-    assert words == [sys.executable, "-m", "specdial.bundle.command", "--pairs", "2"]
+    assert words == [sys.executable, "-m", "specdial_dev.bundle.command", "--pairs", "2"]
     assert variables["PYTHONPATH"].split(os.pathsep)[0] == str(site)
     assert (site / "bin" / "ninja").read_bytes() == random.Random(0).randbytes(2**17)
     assert os.access(site / "bin" / "ninja", os.X_OK)

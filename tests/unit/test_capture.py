@@ -6,11 +6,11 @@ from types import SimpleNamespace
 import pytest
 
 from specdial.errors import SpecdialError
-from specdial.runtime import footprint
-from specdial.runtime.capture import Capture
-from specdial.runtime.graph_memory import Setup, estimate
-from specdial.runtime.graphs import GraphPlan, Stock
-from specdial.simulation.server import GRAPH_SIZES, TARGET
+from specdial.runtime.graphs import footprint
+from specdial.runtime.graphs.capture import Capture
+from specdial.runtime.graphs.memory import Setup, estimate
+from specdial.runtime.graphs.plan import GraphPlan, Stock
+from specdial.tools.simulation.server import GRAPH_SIZES, TARGET
 
 GIB = 1 << 30
 WIDTHS = {depth: depth + 1 for depth in (0, 1, 2, 3, 5, 7)}

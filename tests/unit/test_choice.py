@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from specdial import methods
-from specdial.runtime.choice import Facts, Verifier, choose
+from specdial.catalog import methods
+from specdial.runtime.upkeep.choice import Facts, Verifier, choose
 
 VERIFIER = Verifier("fa3", False, False, False, False)
 

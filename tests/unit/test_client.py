@@ -9,7 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from specdial.harness.client import Client, RequestError
+from specdial.operating.client import Client, RequestError
 
 
 class Handler(BaseHTTPRequestHandler):

@@ -14,8 +14,8 @@ from specdial.control.settings import (
     Settings,
     SettingsError,
 )
+from specdial.control.switch import Load, Switch
 from specdial.runtime import load
-from specdial.runtime.switch import Load, Switch
 
 
 @pytest.mark.parametrize("value", [8, "8", " 8 ", "+8"])

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import msgspec
 import torch
 
-from specdial.answers import derived
+from specdial.runtime.weights import derived
 
 
 class Bundle(msgspec.Struct, frozen=True):

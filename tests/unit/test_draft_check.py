@@ -12,9 +12,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 
+from specdial.catalog.supported import LOADERS
 from specdial.drafts import configs, identify
-from specdial.harness import tiny
-from specdial.supported import LOADERS
+from specdial.tools.gpucheck import tiny
 from support import NEWEST, OLDEST, dialects, trees
 from support.dialects import CASES, TAP_IDS, Checkpoint
 

@@ -10,13 +10,13 @@ from types import SimpleNamespace
 import pytest
 
 from specdial import cli
+from specdial.catalog.supported import LOADERS
 from specdial.drafts import classes
 from specdial.drafts.check import check
 from specdial.drafts.review import Serving
 from specdial.drafts.rules.target_class import SHARES_EMBEDDING, TAPS_LAYERS
 from specdial.drafts.source import Source
 from specdial.drafts.target import Target
-from specdial.supported import LOADERS
 
 BOTH = [SHARES_EMBEDDING, TAPS_LAYERS]
 BARE = "class Toy(nn.Module):\n    pass\n"

@@ -14,7 +14,8 @@ import torch
 from specdial.drafts import identify
 from specdial.drafts.source import Source
 from specdial.drafts.weights import list_tensors
-from specdial.harness import smol, tiny
+from specdial.tools.gpucheck import tiny
+from specdial_dev import smol
 from support import hub, trees
 from support.dialects import Checkpoint
 

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from specdial.drafts import identify
-from specdial.harness import tiny_block
+from specdial.tools.gpucheck import tiny_block
 from support import HAS_V1, OLDEST, dspark_exports, gemma
 
 Q_NORM = "layers.0.self_attn.q_norm.weight"

@@ -8,8 +8,9 @@ import torch
 from safetensors.torch import load_file
 
 from specdial import cli
-from specdial.harness import smol, tiny
-from specdial.runtime.acceptance import FIRST_WINDOW, LATER_WINDOW, AcceptanceWatch
+from specdial.control.acceptance import FIRST_WINDOW, LATER_WINDOW, AcceptanceWatch
+from specdial.tools.gpucheck import tiny
+from specdial_dev import smol
 from support.dialects import Checkpoint
 
 ENGLISH = "She has 12 apples and gives 5 of them to her friend, so she has 7 apples left.\n"

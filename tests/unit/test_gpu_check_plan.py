@@ -6,10 +6,10 @@ from types import SimpleNamespace
 import pytest
 
 from specdial.errors import SpecdialError
-from specdial.gpucheck import command, policies, request_kinds, startup
-from specdial.gpucheck.check import Servers
-from specdial.gpucheck.measure import Step
-from specdial.gpucheck.plan import MAX_BATCH, NO_OVERLAP, Plan
+from specdial.tools.gpucheck import command, policies, request_kinds, startup
+from specdial.tools.gpucheck.check import Servers
+from specdial.tools.gpucheck.measure import Step
+from specdial.tools.gpucheck.plan import MAX_BATCH, NO_OVERLAP, Plan
 
 
 def plan(words, release="1.0.1"):

@@ -9,11 +9,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from specdial.control.settings import Settings
-from specdial.runtime import graph_fit
-from specdial.runtime.graph_memory import Setup, estimate
-from specdial.runtime.graph_thinning import thinned
-from specdial.runtime.graphs import GraphPlan, Stock
-from specdial.simulation.server import GRAPH_SIZES, TARGET
+from specdial.runtime.graphs import fit
+from specdial.runtime.graphs.memory import Setup, estimate
+from specdial.runtime.graphs.plan import GraphPlan, Stock
+from specdial.runtime.graphs.thinning import thinned
+from specdial.tools.simulation.server import GRAPH_SIZES, TARGET
 
 WIDTHS = {depth: depth + 1 for depth in (0, 1, 2, 3, 5, 7)}
 GIB = 1 << 30
@@ -27,7 +27,7 @@ def sizes_of(backend="fa3", context=131072, **more):
 
 def auto(alignment=1, ranks=1):
     plan = GraphPlan(GRAPH_SIZES, WIDTHS, {}, 512, Stock(3, 48 // ranks), alignment)
-    return graph_fit.limited(plan, ranks)
+    return fit.limited(plan, ranks)
 
 
 def threshold(requests):
@@ -40,7 +40,7 @@ def pool(gib, request_bytes=0):
     def tokens(taken, cap):
         return gib * GIB - taken - cap * request_bytes
 
-    return graph_fit.Pool(tokens, tokens(0, 48), math.inf)
+    return fit.Pool(tokens, tokens(0, 48), math.inf)
 
 
 def count(plan):
@@ -51,8 +51,8 @@ def count(plan):
 @given(st.floats(1, 120), st.sampled_from(["fa3", "flashinfer", "triton"]), st.sampled_from([1, 4]))
 def test_a_plan_fits_or_is_the_smallest(gib, backend, alignment):
     setup = sizes_of(backend)
-    plan = graph_fit.fitted(auto(alignment), setup, pool(gib))
-    smallest = graph_fit.fitted(auto(alignment), setup, pool(0))
+    plan = fit.fitted(auto(alignment), setup, pool(gib))
+    smallest = fit.fitted(auto(alignment), setup, pool(0))
     assert estimate(plan, setup).total <= 0.03 * gib * GIB or plan == smallest
     assert count(plan) <= 130
     reaches = [plan.reach(depth) for depth in plan.widths]
@@ -64,20 +64,20 @@ def test_a_plan_fits_or_is_the_smallest(gib, backend, alignment):
 
 
 def test_with_room_the_cap_and_every_depth_stay():
-    plan = graph_fit.fitted(auto(), sizes_of(context=8192), pool(100))
+    plan = fit.fitted(auto(), sizes_of(context=8192), pool(100))
     assert (plan.cap, plan.widths, count(plan)) == (512, WIDTHS, 130)
     assert plan.reach(0) == 512 and plan.reach(1) > plan.reach(3) > 48
 
 
 def test_no_batch_is_padded_to_twice_its_size():
-    plan = graph_fit.fitted(auto(), sizes_of(context=8192), pool(100))
+    plan = fit.fitted(auto(), sizes_of(context=8192), pool(100))
     for sizes in thinned(plan, 0, False).of_target.values():
         assert sizes[0] == 1 and all(b <= 2 * a for a, b in itertools.pairwise(sizes))
 
 
 def test_a_threshold_keeps_stocks_graphs_while_anything_else_can_go():
     ample, short, tiny = (
-        graph_fit.fitted(threshold(8), sizes_of("flashinfer"), pool(gib)) for gib in (100, 12, 1)
+        fit.fitted(threshold(8), sizes_of("flashinfer"), pool(gib)) for gib in (100, 12, 1)
     )
     assert ample.at(3) == short.at(3) == STOCK_SIZES
     assert ample.at(0) == GRAPH_SIZES and len(short.at(0)) < len(GRAPH_SIZES) / 2
@@ -86,26 +86,26 @@ def test_a_threshold_keeps_stocks_graphs_while_anything_else_can_go():
 
 def test_under_dp_attention_a_threshold_may_keep_only_what_it_needs():
     plan = replace(threshold(4), stock=Stock(3, 6), asked={3: 4})
-    assert graph_fit.fitted(plan, sizes_of(), pool(100)).reach(3) == 48
-    assert graph_fit.fitted(plan, sizes_of(), pool(0)).reach(3) == 6
+    assert fit.fitted(plan, sizes_of(), pool(100)).reach(3) == 48
+    assert fit.fitted(plan, sizes_of(), pool(0)).reach(3) == 6
 
 
 def test_the_cap_falls_where_each_request_takes_kv_cache():
     setup, ring = sizes_of(context=8192), pool(50, request_bytes=40 << 20)
-    plan = graph_fit.fitted(threshold(8), setup, ring)
+    plan = fit.fitted(threshold(8), setup, ring)
     assert 48 < plan.cap < 96
     assert ring.tokens(estimate(plan, setup).total, plan.cap) >= 0.97 * ring.stock_tokens
-    assert graph_fit.fitted(threshold(64), setup, ring, least_cap=128).cap == 128
+    assert fit.fitted(threshold(64), setup, ring, least_cap=128).cap == 128
 
 
 def test_the_cap_is_the_one_under_which_most_requests_run():
     """A hybrid's rings follow the cap, and take their memory from its states."""
     hybrid = pool(100)._replace(requests=lambda cap: min(cap, 80 - cap // 8))
-    assert graph_fit.fitted(threshold(8), sizes_of(), hybrid).cap == 68
+    assert fit.fitted(threshold(8), sizes_of(), hybrid).cap == 68
 
 
 def test_shared_tables_take_less_than_a_table_for_each_depth():
-    plan = graph_fit.fitted(auto(), sizes_of(), pool(100))
+    plan = fit.fitted(auto(), sizes_of(), pool(100))
     shared, apart = (estimate(plan, sizes_of(shares_tables=each)).tensors for each in (True, False))
     assert shared < apart / 4
 
@@ -120,7 +120,7 @@ def test_a_backend_over_flashinfers_has_a_cell_for_each_token(backend):
 
 
 def test_a_block_drafts_logits_are_reserved():
-    plan = graph_fit.fitted(auto(), sizes_of(drafts_a_block=True), pool(100))
+    plan = fit.fitted(auto(), sizes_of(drafts_a_block=True), pool(100))
     with_them, without = (
         estimate(plan, sizes_of(drafts_a_block=True, draft_logit_bytes=each)).total
         for each in (1000, 0)

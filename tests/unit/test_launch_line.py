@@ -4,8 +4,8 @@ import shlex
 
 import pytest
 
-from specdial import launch_line, model_names
 from specdial.errors import SpecdialError
+from specdial.tools.doctor import launch_line, model_names
 
 FLAGS = ["--model-path", "m", "--tp", "2"]
 

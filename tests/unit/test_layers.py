@@ -6,8 +6,8 @@ import re
 import subprocess
 import sys
 
-from specdial import methods
-from specdial.supported import LOADERS, RELEASES
+from specdial.catalog import methods
+from specdial.catalog.supported import LOADERS, RELEASES
 from support import NEWEST, REPO
 
 PACKAGE = REPO / "overlay/specdial"
@@ -51,7 +51,7 @@ def test_what_a_server_runs_imports_no_higher_layer_and_no_tool():
 
 
 def test_the_records_need_neither_torch_nor_sglang():
-    code = "import sys, specdial.supported as s; s.methods.every(); print(*sys.modules)"
+    code = "import sys, specdial.catalog.supported as s; s.methods.every(); print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True, cwd=PACKAGE.parent)
     assert not {"torch", "sglang"} & set(modules.split())
 

@@ -6,9 +6,9 @@ import struct
 import pytest
 
 from specdial import cli
-from specdial.arrivals import read_arrivals
 from specdial.control.settings import Settings, SettingsError
-from specdial.textfiles import read_prompts, text
+from specdial.files import read_prompts, text
+from specdial.files.arrivals import read_arrivals
 from specdial.vllm_config import source
 from support import REPO
 

@@ -2,7 +2,7 @@ import argparse
 
 import pytest
 
-from specdial.control.numbers import count_argument, whole_number
+from specdial.numbers import count_argument, whole_number
 from specdial.vllm_config import keys
 
 

@@ -14,9 +14,9 @@ import pytest
 import specdial
 from specdial import cli
 from specdial.control.settings import Settings, SettingsError
+from specdial.control.switch import Load, Switch
 from specdial.operating import status as status_command
 from specdial.operating import values
-from specdial.runtime.switch import Load, Switch
 from support import REPO
 
 INFO, CHANGE = "/server_info", "/set_internal_state"

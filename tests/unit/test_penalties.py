@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import torch
 
-from specdial.runtime.penalties import Penalties, Rules
+from specdial.runtime.requests.penalties import Penalties, Rules
 
 
 class Request:

@@ -3,7 +3,7 @@
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from specdial.runtime.fill import prefill_rows
+from specdial.runtime.upkeep.fill import prefill_rows
 
 
 def test_each_row_gets_its_next_token_and_position():

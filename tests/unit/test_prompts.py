@@ -8,7 +8,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from specdial.errors import SpecdialError
-from specdial.textfiles import read_conversations, read_prompts, read_text
+from specdial.files import read_conversations, read_prompts, read_text
 from support import REPO
 
 TEXTS = ["Café: 2 + 2?", "Say\u2028hi"]
@@ -220,10 +220,11 @@ def test_no_text_is_taken_for_another_encoding(tmp_path_factory, text, encoding)
 def test_reading_files_needs_neither_the_harness_nor_rich():
     code = (
         "import sys, specdial.vllm_config.translate, specdial.drafts.texts,"
-        "specdial.simulation.traces, specdial.simulation.measured, specdial.bench.summary;"
+        "specdial.tools.simulation.traces, specdial.tools.simulation.measured,"
+        "specdial.tools.bench.summary;"
         "print(*sys.modules)"
     )
     command = [sys.executable, "-c", code]
     modules = subprocess.check_output(command, text=True, cwd=REPO / "overlay").split()
-    assert "specdial.textfiles" in modules
+    assert "specdial.files" in modules
     assert not {"specdial.harness", "rich"} & set(modules)

@@ -7,11 +7,11 @@ from specdial.control.costs import Timing
 from specdial.control.plan import AutoPolicy
 from specdial.control.reach import Reach
 from specdial.control.settings import THRESHOLD, Settings, SettingsError, format_schedule
+from specdial.control.switch import Load, Switch
 from specdial.control.yields import Tally
 from specdial.runtime import load
-from specdial.runtime.switch import Load, Switch
-from specdial.simulation.engine import World, simulate
-from specdial.simulation.profiles import PROFILES
+from specdial.tools.simulation.engine import World, simulate
+from specdial.tools.simulation.profiles import PROFILES
 
 WIDTHS = {depth: depth + 1 for depth in (0, 1, 2, 3, 5, 7)}
 

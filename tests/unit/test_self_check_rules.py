@@ -10,9 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from specdial.errors import SpecdialError
-from specdial.runtime import long_prompt
-from specdial.runtime.script import Cue, cues, depths_of, drafts
-from specdial.runtime.selfcheck import (
+from specdial.runtime.selfcheck import long_prompt
+from specdial.runtime.selfcheck.comparison import (
     AFTER_ACCEPTING,
     PROMPT_LENGTHS,
     CannotCheck,
@@ -22,6 +21,7 @@ from specdial.runtime.selfcheck import (
     SelfCheck,
     difference,
 )
+from specdial.runtime.selfcheck.script import Cue, cues, depths_of, drafts
 
 FULL, VOCABULARY = 3, 500
 

@@ -3,7 +3,7 @@ import json
 import numpy as np
 from safetensors import safe_open
 
-from specdial.harness.smol import DRAFT
+from specdial_dev.smol import DRAFT
 
 
 def test_the_draft_has_the_official_layout_and_is_small():

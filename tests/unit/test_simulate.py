@@ -4,9 +4,9 @@ import pytest
 
 from specdial import cli
 from specdial.errors import SpecdialError
-from specdial.simulation.profiles import PROFILES, SATURATING, TABLES
-from specdial.simulation.server import Server
-from specdial.simulation.traces import read_trace
+from specdial.tools.simulation.profiles import PROFILES, SATURATING, TABLES
+from specdial.tools.simulation.server import Server
+from specdial.tools.simulation.traces import read_trace
 
 
 def test_the_saturating_profile_has_its_two_rates():

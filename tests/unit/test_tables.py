@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from specdial import tables
-from specdial.bench.progress import Progress
-from specdial.gpucheck.report import Finding, Report
 from specdial.tables import Column
+from specdial.tools.bench.progress import Progress
+from specdial.tools.gpucheck.report import Finding, Report
 from support import REPO, reports
 
 COLUMNS = [Column("name", "left"), Column("tok/s", width=7)]
@@ -84,7 +84,7 @@ def test_the_bundle_needs_none_of_richs_own_dependencies():
     assert "\nrich==" in (REPO / "scripts/requirements/bundle.txt").read_text()
     code = (
         "import sys; sys.modules.update(pygments=None, markdown_it=None);"
-        "from specdial.gpucheck.report import Finding, Report;"
+        "from specdial.tools.gpucheck.report import Finding, Report;"
         "Report(None).add(Finding('graphs', True, 'replayed'))"
     )
     output = subprocess.check_output([sys.executable, "-c", code], cwd=REPO / "overlay")

@@ -4,8 +4,8 @@ import pytest
 
 from specdial import cli
 from specdial.errors import SpecdialError
-from specdial.simulation import command, engine
-from specdial.simulation.recorded import read_loads
+from specdial.tools.simulation import command, engine
+from specdial.tools.simulation.recorded import read_loads
 
 
 @pytest.fixture

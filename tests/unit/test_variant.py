@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from specdial.errors import SpecdialError
-from specdial.runtime.variant import Variant
+from specdial.runtime.graphs.variant import Variant
 
 
 class Worker:

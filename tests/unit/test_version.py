@@ -9,7 +9,7 @@ import pytest
 from packaging.version import Version
 
 from specdial import version
-from specdial.bundle import pack
+from specdial_dev.bundle import pack
 from support import REPO, trees
 
 NOON = 1798804800  # of 1 January 2027, in UTC

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from specdial.control.policy import SchedulePolicy, ThresholdPolicy
 from specdial.control.settings import SCHEDULE, THRESHOLD, Settings
 from specdial.errors import SpecdialError
-from specdial.harness import tiny, tiny_block
+from specdial.tools.gpucheck import tiny, tiny_block
 from specdial.vllm_config.translate import translate
 from support import architectures
 

@@ -6,10 +6,10 @@ import shlex
 
 import pytest
 
-from specdial.bench import flags
 from specdial.errors import SpecdialError
-from specdial.gpucheck.plan import Flags
 from specdial.patching.series import shipped
+from specdial.tools.bench import flags
+from specdial.tools.gpucheck.plan import Flags
 from specdial.vllm_config.spellings import FLAG, SYNONYMS, gathered
 
 MTP = {"method": "mtp", "num_speculative_tokens": "1"}

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from specdial.control.config_file import launched_schedule
-from specdial.control.numbers import whole_number
-from specdial.control.quoting import shown
+from specdial.numbers import whole_number
+from specdial.quoting import shown
 
 THRESHOLD = "speculative_disable_batch_threshold"
 RESUME = "speculative_resume_batch_threshold"

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from specdial.catalog.loaders import OTHER_CLASSES, Loader
 from specdial.drafts import configs, identify, others
 from specdial.drafts.names import canonical
 from specdial.drafts.review import CRASH, NO_START, STAMP, STAMP_FORMAT, Review, Serving
@@ -20,7 +21,6 @@ from specdial.drafts.source import CONFIG, Source, UnreadableError
 from specdial.drafts.target import Target
 from specdial.drafts.tensors import Tensor
 from specdial.drafts.weights import list_tensors
-from specdial.supported.loaders import OTHER_CLASSES, Loader
 
 
 class NotADraftError(UnreadableError):

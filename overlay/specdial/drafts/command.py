@@ -11,8 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from specdial.control.numbers import count_argument
-from specdial.control.quoting import abridged
+from specdial.catalog.supported import LOADERS
 from specdial.drafts import convert, report, vocab
 from specdial.drafts.check import check
 from specdial.drafts.installed import installed
@@ -22,8 +21,9 @@ from specdial.drafts.target import Target
 from specdial.drafts.texts import read_texts
 from specdial.drafts.tokens import Counted
 from specdial.errors import SpecdialError
+from specdial.numbers import count_argument
 from specdial.patching.tree import Tree
-from specdial.supported import LOADERS
+from specdial.quoting import abridged
 
 SOUND, FAULTS, UNREADABLE = 0, 1, 2
 DEFAULT_SIZE = 32_000

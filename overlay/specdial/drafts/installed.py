@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 
+from specdial.catalog.loaders import PATCH, Loader
+from specdial.catalog.supported import LOADERS
 from specdial.errors import SpecdialError
 from specdial.patching import diff, patcher
 from specdial.patching.series import for_release
 from specdial.patching.tree import Tree
-from specdial.supported import LOADERS
-from specdial.supported.loaders import PATCH, Loader
 
 
 def installed() -> Loader:

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from specdial.catalog.loaders import OTHER_DRAFTS, Loader
+from specdial.catalog.supported import RELEASES
 from specdial.drafts import configs, identify
 from specdial.drafts.identify import ASSISTANT, DFLASH, DSPARK, OTHER_TITLES
 from specdial.drafts.review import CRASH, NO_START, Review, Serving
@@ -10,8 +12,6 @@ from specdial.drafts.source import CONFIG, Source
 from specdial.drafts.target import Target
 from specdial.drafts.tensors import Tensor
 from specdial.drafts.weights import list_tensors
-from specdial.supported import RELEASES
-from specdial.supported.loaders import OTHER_DRAFTS, Loader
 
 # The values of --speculative-algorithm that serve each. The first is the usual one.
 ALGORITHMS = {

@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from specdial.control.quoting import abridged
+from specdial.catalog.loaders import LATENT3, Loader
 from specdial.drafts.identify import EAGLE3, OTHER_TITLES
 from specdial.drafts.source import Source
 from specdial.drafts.target import Target
 from specdial.drafts.tensors import Array, Tensor
-from specdial.supported.loaders import LATENT3, Loader
+from specdial.quoting import abridged
 
 CRASH, SILENT, SUSPECT = "crash", "silent", "suspect"  # the last rests on a heuristic
 STAMP, STAMP_FORMAT = "specdial", 1  # the key of a converted config that holds what was decided

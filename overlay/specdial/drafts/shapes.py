@@ -1,8 +1,8 @@
 """The parameters that SGLang builds for a draft's config, under their canonical names."""
 
+from specdial.catalog.loaders import QK_NORM, QWEN1
 from specdial.drafts.review import Review
 from specdial.drafts.rules import taps
-from specdial.supported.loaders import QK_NORM, QWEN1
 
 Shapes = dict[str, tuple[int, ...]]
 

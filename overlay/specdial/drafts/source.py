@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import IO, Any
 
 from specdial.errors import SpecdialError
-from specdial.textfiles.documents import LimitError, parse_json
-from specdial.textfiles.text import MOST_BYTES, size_text
+from specdial.files.documents import LimitError, parse_json
+from specdial.files.text import MOST_BYTES, size_text
 
 CONFIG = "config.json"
 MODELSCOPE = "SGLANG_USE_MODELSCOPE"

@@ -3,13 +3,13 @@
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from specdial.catalog.loaders import OTHER_CLASSES, Loader
 from specdial.drafts import report
 from specdial.drafts.check import NotADraftError, check
 from specdial.drafts.identify import ASSISTANT, architecture_of, kind_by_config, method_in
 from specdial.drafts.review import SUSPECT, Serving
 from specdial.drafts.source import Source, UnreadableError
 from specdial.drafts.target import Target
-from specdial.supported.loaders import OTHER_CLASSES, Loader
 
 SKIP = "--speculative-skip-draft-check"
 

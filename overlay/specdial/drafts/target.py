@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from specdial.catalog.loaders import CONTEXT_KEYS
 from specdial.drafts import weights
 from specdial.drafts.identify import architecture_of
 from specdial.drafts.source import CONFIG, Source, UnreadableError
 from specdial.drafts.tensors import FLOATS, MOST_TOKENS, Tensor
-from specdial.supported.loaders import CONTEXT_KEYS
 
 _TEXT_PARTS = ("thinker_config", "text_config", "llm_config", "language_config")
 

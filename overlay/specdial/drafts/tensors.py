@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from specdial.control.quoting import shown
 from specdial.drafts.source import Source, UnreadableError
+from specdial.quoting import shown
 
 Array = np.ndarray[Any, Any]
 

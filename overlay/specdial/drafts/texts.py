@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from specdial.control.quoting import shown
 from specdial.errors import SpecdialError
-from specdial.textfiles import conversations
-from specdial.textfiles.corpora import Line, read_rows
-from specdial.textfiles.documents import require_modest
-from specdial.textfiles.sheets import name_of
-from specdial.textfiles.text import Omissions, warn
+from specdial.files import conversations
+from specdial.files.corpora import Line, read_rows
+from specdial.files.documents import require_modest
+from specdial.files.sheets import name_of
+from specdial.files.text import Omissions, warn
+from specdial.quoting import shown
 
 KEYS = (
     *conversations.KEYS,

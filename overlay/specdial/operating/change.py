@@ -6,7 +6,7 @@ It exits with 1 if any server was not changed. The others keep their change.
 import argparse
 import sys
 
-from specdial.control.numbers import count_argument
+from specdial.numbers import count_argument
 from specdial.operating import replicas, values
 
 

@@ -8,11 +8,11 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
-from specdial.control.numbers import number_or_nan
 from specdial.control.settings import Settings
 from specdial.errors import SpecdialError
-from specdial.harness.client import Client, RequestError
+from specdial.numbers import number_or_nan
 from specdial.operating import addresses, values
+from specdial.operating.client import Client, RequestError
 from specdial.operating.values import Status
 
 AT_ONCE = 64  # servers

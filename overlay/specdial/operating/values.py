@@ -3,8 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-from specdial.control.numbers import whole_number
-from specdial.control.quoting import shown
 from specdial.control.settings import (
     AUTO,
     LIVE_FIELDS,
@@ -15,6 +13,8 @@ from specdial.control.settings import (
     parse_schedule,
 )
 from specdial.errors import SpecdialError
+from specdial.numbers import whole_number
+from specdial.quoting import shown
 
 Status = dict[str, Any]  # of one DP rank
 

@@ -7,7 +7,7 @@ An adapter is a package with the entry modules `cpu`, `launch`, `attach`, `sampl
 import importlib
 from types import ModuleType
 
-from specdial.supported import RELEASES
+from specdial.catalog.supported import RELEASES
 
 
 def load(release: str, part: str) -> ModuleType:

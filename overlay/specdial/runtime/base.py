@@ -8,9 +8,9 @@ from typing import Any, NamedTuple, Protocol
 from torch import Tensor
 
 from specdial.control.arrears import Arrears
-from specdial.runtime.capture import Capture
-from specdial.runtime.switch import Counters, Load
-from specdial.runtime.variant import Variant
+from specdial.control.switch import Counters, Load
+from specdial.runtime.graphs.capture import Capture
+from specdial.runtime.graphs.variant import Variant
 
 # SGLang's own objects, whose classes differ between its releases.
 Batch = Any

@@ -5,8 +5,8 @@ import operator
 from collections.abc import Iterable
 from typing import Any
 
-from specdial.runtime.sampling import SamplingGuard
-from specdial.runtime.switch import IMAGES, Load
+from specdial.control.switch import IMAGES, Load
+from specdial.runtime.requests.sampling import SamplingGuard
 
 # SGLang already gathers a few 64-bit counts from every rank before each step. The load rides in
 # the upper bits of one, which saves a collective of our own.

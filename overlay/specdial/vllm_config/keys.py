@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from specdial.control import numbers
+from specdial import numbers
 from specdial.vllm_config.source import ConfigError
 
 TOKENS = "num_speculative_tokens"

@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from specdial import methods
+from specdial.catalog import methods
 from specdial.drafts import identify
 from specdial.vllm_config import keys
 from specdial.vllm_config.source import ConfigError

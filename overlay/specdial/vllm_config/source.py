@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from specdial.control.quoting import abridged, shown
 from specdial.errors import SpecdialError
-from specdial.textfiles import documents, read_text
-from specdial.textfiles.documents import MOST_CONFIG_BYTES, MOST_CONFIG_VALUES, LimitError
+from specdial.files import documents, read_text
+from specdial.files.documents import MOST_CONFIG_BYTES, MOST_CONFIG_VALUES, LimitError
+from specdial.quoting import abridged, shown
 
 EXAMPLE = '{"method": "ngram", "num_speculative_tokens": 3}'
 VALUE = "the value of --speculative-config"

@@ -5,7 +5,7 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from specdial.textfiles import documents
+from specdial.files import documents
 from specdial.vllm_config import keys, source
 from specdial.vllm_config.source import ConfigError
 

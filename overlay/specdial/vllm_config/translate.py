@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from specdial import methods
+from specdial.catalog import methods
 from specdial.control.settings import SCHEDULE, THRESHOLD, SettingsError, flag, parse_schedule
 from specdial.drafts import identify
 from specdial.vllm_config import draft, keys, load, method, ngram, source, subfolder

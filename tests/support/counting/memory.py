@@ -10,8 +10,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_map_only
 
-from specdial.bundle.dry import device
 from specdial.wrapping import replace
+from specdial_dev.bundle.dry import device
 from support.counting.result import HELD
 
 LARGE = 1 << 20  # bytes from which a tensor is hollow

@@ -9,7 +9,7 @@ import pickle
 import sys
 import tempfile
 
-from specdial import gpus
+from specdial.tools.doctor import gpus
 from support.counting.result import Count
 
 PATIENCE = 600  # seconds for a launch

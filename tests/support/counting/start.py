@@ -28,7 +28,7 @@ from specdial import hooks
 from specdial.cpu.platform import do_nothing
 from specdial.releases.common import forecast
 from specdial.releases.sglang_0_5_23 import attach, launch
-from specdial.runtime import upkeep
+from specdial.runtime.upkeep import coverage
 from specdial.wrapping import replace, swapped, wrap
 from support.counting import answers, ranks
 from support.counting.kernels import Idle
@@ -99,7 +99,7 @@ def _leave_out():
     for owner in (ModelRunner, DFlashWorkerV2):
         replace(owner, prewarm_sampling=do_nothing)
     # These compare the results of forward passes. They are taken to pass.
-    replace(upkeep, check=do_nothing)
+    replace(coverage, check=do_nothing)
     replace(attach.Attachment, self_check=do_nothing)
 
 

@@ -1,6 +1,6 @@
 """What specdial needs to know of a method from another package."""
 
-from specdial import methods
+from specdial.catalog import methods
 
 PARROT = methods.Method(
     "PARROT",

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from specdial.catalog.loaders import DENSE_BLOCKS
+from specdial.catalog.supported import RELEASES
 from specdial.drafts import configs, identify
 from specdial.drafts.identify import DSPARK
 from specdial.drafts.review import (
@@ -18,8 +20,6 @@ from specdial.drafts.review import (
 from specdial.drafts.rules import parameters, positions, target_class
 from specdial.drafts.rules.parameters import Shapes
 from specdial.drafts.source import CONFIG
-from specdial.supported import RELEASES
-from specdial.supported.loaders import DENSE_BLOCKS
 
 NO_LAST_TAP = ("LlamaForCausalLM", "Qwen3ForCausalLM")  # these capture what enters a layer
 ANCHOR = "sample_from_anchor"

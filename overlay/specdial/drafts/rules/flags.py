@@ -1,7 +1,7 @@
 """Settings that change an EAGLE-3 draft's maths: are they set, and does SGLang honour them?"""
 
+from specdial.catalog.loaders import PATCHED_FLAGS, QK_NORM
 from specdial.drafts.review import SILENT, WORSE, Review
-from specdial.supported.loaders import PATCHED_FLAGS, QK_NORM
 
 # A tensor that is loaded only under a flag.
 _SWITCHED = {

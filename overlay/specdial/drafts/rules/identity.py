@@ -2,11 +2,11 @@
 
 import json
 
+from specdial.catalog.loaders import LATENT3, LLAMA1, LLAMA3, QWEN1
 from specdial.drafts import configs, identify
 from specdial.drafts.review import CRASH, NO_START, SILENT, SUSPECT, USELESS, Review
 from specdial.drafts.source import CONFIG
 from specdial.drafts.target import dtype_of
-from specdial.supported.loaders import LATENT3, LLAMA1, LLAMA3, QWEN1
 
 # Of speculators, and of remote code that the converted folder will not have.
 _FOREIGN_KEYS = ("speculators_config", "speculators_model_type", "speculators_version", "auto_map")

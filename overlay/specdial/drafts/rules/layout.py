@@ -4,6 +4,7 @@ import re
 
 import numpy as np
 
+from specdial.catalog.loaders import LLAMA1, LLAMA3, OWN_EMBEDDING
 from specdial.drafts.configs import LATENT_SIZES
 from specdial.drafts.names import canonical, layer_count, listed
 from specdial.drafts.review import (
@@ -19,7 +20,6 @@ from specdial.drafts.review import (
 from specdial.drafts.rules.sharing import EMBEDDING, HEAD
 from specdial.drafts.shapes import parameters
 from specdial.drafts.tensors import DTYPES, FLOATS
-from specdial.supported.loaders import LLAMA1, LLAMA3, OWN_EMBEDDING
 
 _DERIVED = re.compile(r"rotary_emb\.(inv_freq|cos_cached|sin_cached)$")
 _NORM = re.compile(r"norm\.(weight|bias)$")

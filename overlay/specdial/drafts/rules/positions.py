@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from specdial.catalog.loaders import CONTEXT_KEYS, LONGER_CONTEXT, ROTARY_TYPES
 from specdial.drafts.review import ASK_PUBLISHER, CRASH, NO_START, SILENT, SUSPECT, WORSE, Review
 from specdial.drafts.target import context_length
-from specdial.supported.loaders import CONTEXT_KEYS, LONGER_CONTEXT, ROTARY_TYPES
 
 DEFAULT_BASE = 10000.0
 

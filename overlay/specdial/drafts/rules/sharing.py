@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from specdial.catalog.loaders import OWN_EMBEDDING
 from specdial.drafts.review import (
     ASK_PUBLISHER,
     CRASH,
@@ -14,7 +15,6 @@ from specdial.drafts.review import (
 )
 from specdial.drafts.rules import taps
 from specdial.drafts.tensors import FLOATS, Tensor
-from specdial.supported.loaders import OWN_EMBEDDING
 
 EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"
 WRONG_TARGET = "Give the target that the draft was trained for."

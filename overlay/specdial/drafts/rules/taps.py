@@ -3,9 +3,9 @@
 Boundary k is what enters layer k, and output k is what leaves it. Producers count in either.
 """
 
+from specdial.catalog.loaders import default_taps
 from specdial.drafts.configs import TAP_IDS, TRAINER_TAP_IDS
 from specdial.drafts.review import ASK_PUBLISHER, CRASH, NO_START, SILENT, SUSPECT, WORSE, Review
-from specdial.supported.loaders import default_taps
 
 BOUNDARIES, OUTPUTS = "boundaries", "outputs"
 FAILS = "The draft's first pass fails on the width of its input."

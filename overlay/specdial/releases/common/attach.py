@@ -11,11 +11,12 @@ from typing import Any
 from sglang.srt.distributed.parallel_state import get_world_group
 
 import specdial
-from specdial import methods, releases
-from specdial.answers.accept_rates import ProposedDrafts
-from specdial.answers.weights import route_updates
+from specdial import releases
+from specdial.catalog import methods
+from specdial.catalog.supported import RELEASES
 from specdial.control.auto import Learner, Planner
 from specdial.control.settings import STOCK_DEPTH, THRESHOLD, flag
+from specdial.control.switch import OPT_OUT, Counters, Load, Switch
 from specdial.errors import SpecdialError
 from specdial.releases.common import (
     forecast,
@@ -29,18 +30,18 @@ from specdial.releases.common.launch import read_settings
 from specdial.releases.common.live import LOCAL_BROADCAST, LiveControl
 from specdial.releases.common.records import Records
 from specdial.releases.common.step_hooks import StepHooks
-from specdial.runtime import graph_fit
 from specdial.runtime.base import NO_STEP, Driver, Sampling
-from specdial.runtime.capture import Capture
 from specdial.runtime.clock import StepClock
-from specdial.runtime.graph_fit import Pool
-from specdial.runtime.graphs import GraphPlan
-from specdial.runtime.hidden import FinalStates
-from specdial.runtime.metrics import Metrics
+from specdial.runtime.graphs import fit
+from specdial.runtime.graphs.capture import Capture
+from specdial.runtime.graphs.fit import Pool
+from specdial.runtime.graphs.plan import GraphPlan
 from specdial.runtime.ranks import SharedLearner
-from specdial.runtime.sampling import SamplingGuard
-from specdial.runtime.switch import OPT_OUT, Counters, Load, Switch
-from specdial.supported import RELEASES
+from specdial.runtime.reports.metrics import Metrics
+from specdial.runtime.requests.accept_rates import ProposedDrafts
+from specdial.runtime.requests.hidden import FinalStates
+from specdial.runtime.requests.sampling import SamplingGuard
+from specdial.runtime.weights.updates import route_updates
 from specdial.wrapping import wrap
 
 logger = logging.getLogger("specdial")
@@ -215,7 +216,7 @@ class BaseAttachment(StepHooks, ABC):
             make_learner=make_learner,
             logs=group.rank_in_group == 0,
             watched=self.scheduler.server_args.enable_metrics and speaks,
-            reach=graph_fit.reach(self.graphs, layers),
+            reach=fit.reach(self.graphs, layers),
             threshold_depth=STOCK_DEPTH if self.preview.own_range else None,
             drafts_a_block=self.method.drafts_a_block,
         )

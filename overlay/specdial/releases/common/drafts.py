@@ -9,12 +9,12 @@ from typing import Any
 import sglang
 from sglang.srt.environ import envs
 
+from specdial.catalog.loaders import LONGER_CONTEXT
+from specdial.catalog.supported import LOADERS
 from specdial.drafts.review import Serving
 from specdial.drafts.startup import SKIP, Verdict, judge
 from specdial.drafts.target import Target
 from specdial.errors import SpecdialError
-from specdial.supported import LOADERS
-from specdial.supported.loaders import LONGER_CONTEXT
 
 logger = logging.getLogger("specdial")
 

@@ -9,18 +9,18 @@ from typing import Any
 import torch
 from sglang.srt.utils import get_device_memory_capacity
 
-from specdial import methods
+from specdial.catalog import methods
 from specdial.control.policy import verified_tokens
 from specdial.control.settings import STOCK_DEPTH, STOCK_MAX_BATCH
 from specdial.releases.common import dispatch, kv_forecast, launch, shapes
 from specdial.releases.common.launch import Preview
-from specdial.runtime import graph_fit
-from specdial.runtime.backend_memory import MIB
-from specdial.runtime.choice import Facts, choose
-from specdial.runtime.graph_fit import Pool
-from specdial.runtime.graph_memory import Estimate, Setup, estimate
-from specdial.runtime.graphs import GraphPlan, Stock
-from specdial.runtime.upkeep import attention_ranks
+from specdial.runtime.graphs import fit as graph_fit
+from specdial.runtime.graphs.backend_memory import MIB
+from specdial.runtime.graphs.fit import Pool
+from specdial.runtime.graphs.memory import Estimate, Setup, estimate
+from specdial.runtime.graphs.plan import GraphPlan, Stock
+from specdial.runtime.upkeep.choice import Facts, choose
+from specdial.runtime.upkeep.coverage import attention_ranks
 
 ASSUMED_GIB = 80  # of a device that does not say
 ASSUMED_WEIGHTS = 0.5  # of the memory for weights and KV cache, where a checkpoint does not say

@@ -4,7 +4,7 @@ from typing import Any
 
 from sglang.srt.environ import envs
 
-from specdial import methods
+from specdial.catalog import methods
 from specdial.control.settings import STOCK_DEPTH
 from specdial.drafts.source import Source, UnreadableError
 from specdial.releases.common import launch, shapes

@@ -12,7 +12,8 @@ from typing import Any
 
 from sglang.srt.environ import envs
 
-from specdial import methods
+from specdial.catalog import methods
+from specdial.catalog.supported import RELEASES
 from specdial.control.settings import (
     FIELDS,
     OWN_DEPTH,
@@ -28,10 +29,9 @@ from specdial.control.settings import (
 from specdial.drafts.source import uses_modelscope
 from specdial.errors import SpecdialError, check_all, refuse
 from specdial.releases.common.live import check_at_the_route
-from specdial.runtime.choice import Verifier
-from specdial.runtime.state_file import require_writable
-from specdial.runtime.upkeep import attention_ranks, is_sparse
-from specdial.supported import RELEASES
+from specdial.runtime.reports.state_file import require_writable
+from specdial.runtime.upkeep.choice import Verifier
+from specdial.runtime.upkeep.coverage import attention_ranks, is_sparse
 from specdial.vllm_config.source import ConfigError
 from specdial.vllm_config.translate import CONFIG, Translation, translate
 from specdial.wrapping import on_import

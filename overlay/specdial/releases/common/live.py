@@ -8,7 +8,7 @@ from typing import Any
 
 from specdial.control.settings import FIELDS, Settings, SettingsError
 from specdial.control.spelling import BENCHED, check_spelling
-from specdial.runtime.switch import Switch
+from specdial.control.switch import Switch
 from specdial.wrapping import wrap
 
 logger = logging.getLogger("specdial")

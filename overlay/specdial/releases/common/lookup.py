@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from specdial.methods import TRIE
-from specdial.runtime.switch import Counters
-from specdial.runtime.upkeeps import NeverBehind
+from specdial.catalog.methods import TRIE
+from specdial.control.switch import Counters
+from specdial.runtime.upkeep.ways import NeverBehind
 from specdial.wrapping import swapped, wrap
 
 FEED_EVERY = 64  # tokens of a request. SGLang inserts on a thread, so a resume waits for few.

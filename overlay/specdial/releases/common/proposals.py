@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from specdial.runtime.script import Cue, depths_of, drafts
+from specdial.runtime.selfcheck.script import Cue, depths_of, drafts
 from specdial.wrapping import swapped
 
 

@@ -12,7 +12,7 @@ from sglang.srt.model_executor import model_runner
 from torch import Tensor
 
 from specdial.runtime.base import Batch, Forward, Request, Result
-from specdial.runtime.upkeep import attention_ranks
+from specdial.runtime.upkeep.coverage import attention_ranks
 from specdial.wrapping import swapped, wrap
 
 EXPERTS, INDEXER = "routed_experts_output", "indexer_topk_output"

@@ -19,8 +19,8 @@ from torch import Tensor
 from specdial.control.policy import FixedPolicy
 from specdial.releases.common import proposals
 from specdial.runtime.base import Driver
-from specdial.runtime.script import Cue, Script, Text, cues
-from specdial.runtime.selfcheck import STEPS, Outcome, decoded_tokens
+from specdial.runtime.selfcheck.comparison import STEPS, Outcome, decoded_tokens
+from specdial.runtime.selfcheck.script import Cue, Script, Text, cues
 from specdial.wrapping import swapped
 
 UNREACHED = 1 << 20  # tokens: a request that finished would be put in the radix cache

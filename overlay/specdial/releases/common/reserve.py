@@ -5,10 +5,10 @@ import logging
 from specdial.control.settings import MAX_BATCH, flag
 from specdial.errors import SpecdialError
 from specdial.releases.common.forecast import GraphCost
-from specdial.runtime import footprint
-from specdial.runtime.backend_memory import MIB
 from specdial.runtime.base import DepthStates
-from specdial.runtime.capture import Capture
+from specdial.runtime.graphs import footprint
+from specdial.runtime.graphs.backend_memory import MIB
+from specdial.runtime.graphs.capture import Capture
 
 logger = logging.getLogger("specdial")
 

@@ -12,8 +12,8 @@ from sglang.srt.sampling.penaltylib.orchestrator import BatchedPenalizerOrchestr
 from torch import Tensor
 
 from specdial.runtime.base import Batch, Request
-from specdial.runtime.declining import keep_roots, on_device
-from specdial.runtime.penalties import Penalties, Rules
+from specdial.runtime.requests.declining import keep_roots, on_device
+from specdial.runtime.requests.penalties import Penalties, Rules
 from specdial.wrapping import swapped, wrap
 
 

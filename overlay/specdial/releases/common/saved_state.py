@@ -8,7 +8,7 @@ import torch
 
 from specdial.control.settings import STATE
 from specdial.releases.common import launch
-from specdial.runtime.state_file import StateFile
+from specdial.runtime.reports.state_file import StateFile
 
 if TYPE_CHECKING:
     from specdial.releases.common.attach import BaseAttachment

@@ -8,8 +8,8 @@ from sglang.srt.environ import envs
 
 from specdial import releases
 from specdial.releases.common import dispatch, launch
-from specdial.runtime import long_prompt
-from specdial.runtime.selfcheck import (
+from specdial.runtime.selfcheck import long_prompt
+from specdial.runtime.selfcheck.comparison import (
     PARTIAL,
     PASSED,
     PROMPT_LENGTHS,
@@ -18,7 +18,7 @@ from specdial.runtime.selfcheck import (
     Proof,
     SelfCheck,
 )
-from specdial.runtime.upkeep import is_sparse
+from specdial.runtime.upkeep.coverage import is_sparse
 
 if TYPE_CHECKING:
     from specdial.releases.common.attach import BaseAttachment

@@ -3,12 +3,12 @@
 import math
 from typing import Any
 
-from specdial import methods
+from specdial.catalog import methods
 from specdial.releases.common import launch
 from specdial.releases.common.launch import Preview
-from specdial.runtime.backend_memory import FLASH_ATTENTION, OURS_ON_CPU, Model, power_of_two
-from specdial.runtime.choice import CUT_EXTEND, DECODE, Choice
-from specdial.runtime.graph_memory import Setup
+from specdial.runtime.graphs.backend_memory import FLASH_ATTENTION, OURS_ON_CPU, Model, power_of_two
+from specdial.runtime.graphs.memory import Setup
+from specdial.runtime.upkeep.choice import CUT_EXTEND, DECODE, Choice
 
 MOST_LATENT_SPLITS = 256  # for MLA, Triton's backend takes one for each core, or each 32 tokens
 MOST_BLOCK_LAYERS = 8  # a block draft inside its target's checkpoint has the target's config

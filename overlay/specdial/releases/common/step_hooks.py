@@ -4,17 +4,17 @@ from typing import Any
 
 from sglang.srt.model_executor.forward_batch_info import ForwardMode
 
-from specdial import methods
-from specdial.answers.accept_rates import ProposedDrafts
+from specdial.catalog import methods
+from specdial.control.switch import HIDDEN_STATES, IMAGES, Counters, Load, Switch
 from specdial.releases.common.launch import Preview
 from specdial.releases.common.live import LiveControl
 from specdial.runtime import load
 from specdial.runtime.base import Batch, Driver, Forward, Result, Sampling, Step
 from specdial.runtime.clock import StepClock
-from specdial.runtime.hidden import FinalStates
-from specdial.runtime.metrics import Metrics
-from specdial.runtime.sampling import SamplingGuard
-from specdial.runtime.switch import HIDDEN_STATES, IMAGES, Counters, Load, Switch
+from specdial.runtime.reports.metrics import Metrics
+from specdial.runtime.requests.accept_rates import ProposedDrafts
+from specdial.runtime.requests.hidden import FinalStates
+from specdial.runtime.requests.sampling import SamplingGuard
 from specdial.wrapping import swapped, wrap
 
 DECODE = ForwardMode.DECODE  # SGLang's predicates cost a step more than the decision does

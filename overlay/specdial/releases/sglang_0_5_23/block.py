@@ -22,18 +22,18 @@ from sglang.srt.speculative.dflash_info import DFlashVerifyInput
 from sglang.srt.speculative.draft_worker_common import make_draft_input_v2
 from torch import Tensor
 
-from specdial import methods
+from specdial.catalog import methods
 from specdial.releases.common.attach import count_passes
 from specdial.releases.sglang_0_5_23.decode import Decoder, is_ordinary
 from specdial.releases.sglang_0_5_23.depths import BaseDepths
 from specdial.releases.sglang_0_5_23.draft import shards_slots, verifier
 from specdial.releases.sglang_0_5_23.driver import BaseDriver, CaptureSite
 from specdial.runtime.base import Batch, Forward, Result, Step, Upkeep
-from specdial.runtime.choice import Facts, why_verify
-from specdial.runtime.declining import on_device
-from specdial.runtime.fill import TOLERANCE
-from specdial.runtime.upkeep import agreed
-from specdial.runtime.upkeeps import NeverBehind
+from specdial.runtime.requests.declining import on_device
+from specdial.runtime.upkeep.choice import Facts, why_verify
+from specdial.runtime.upkeep.coverage import agreed
+from specdial.runtime.upkeep.fill import TOLERANCE
+from specdial.runtime.upkeep.ways import NeverBehind
 from specdial.wrapping import replace, swapped, wrap
 
 STATIC = "static"  # SGLang's name for a verify that is not ragged

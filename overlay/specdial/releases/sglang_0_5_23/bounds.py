@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from specdial.runtime.forward_fill import INNER
+from specdial.runtime.upkeep.forward_fill import INNER
 from specdial.wrapping import swapped, wrap
 
 # These read the host's lengths only to size their tables.

@@ -11,7 +11,7 @@ from sglang.srt.layers.logits_processor import LogitsProcessorOutput
 from sglang.srt.layers.radix_attention import RadixAttention
 from sglang.srt.model_executor.forward_context import get_attn_backend
 
-from specdial.runtime.forward_fill import join_side_streams, stopping_after
+from specdial.runtime.upkeep.forward_fill import join_side_streams, stopping_after
 from specdial.wrapping import swapped
 
 STATEFUL = ("Mamba", "LinearAttention", "Conv")  # in the names of layers that keep a state

@@ -22,8 +22,8 @@ from torch import Tensor
 
 from specdial.releases.sglang_0_5_23.draft import Draft
 from specdial.releases.sglang_0_5_23.recurrent import RecurrentStates
-from specdial.runtime.choice import DECODE
-from specdial.runtime.upkeeps import KeepingWarm
+from specdial.runtime.upkeep.choice import DECODE
+from specdial.runtime.upkeep.ways import KeepingWarm
 from specdial.wrapping import swapped
 
 NO_SPECULATION = dict.fromkeys(

@@ -20,10 +20,10 @@ from specdial.releases.sglang_0_5_23 import cutting
 from specdial.releases.sglang_0_5_23.bounds import HostBounds
 from specdial.releases.sglang_0_5_23.decode import Decoder, can_decode
 from specdial.releases.sglang_0_5_23.draft import Draft
-from specdial.runtime.capture import Capture
-from specdial.runtime.fill_graphs import Pass
-from specdial.runtime.graphs import GraphPlan
-from specdial.runtime.variant import Variant
+from specdial.runtime.graphs.capture import Capture
+from specdial.runtime.graphs.plan import GraphPlan
+from specdial.runtime.graphs.variant import Variant
+from specdial.runtime.upkeep.fill_graphs import Pass
 from specdial.wrapping import swapped, wrap
 
 

@@ -17,7 +17,7 @@ from torch import Tensor
 from specdial.releases.sglang_0_5_23.block import BlockDepths, BlockDriver
 from specdial.releases.sglang_0_5_23.driver import CaptureSite
 from specdial.runtime.base import Batch, Driver, Forward, Result, Step
-from specdial.runtime.fill_graphs import fill_sizes
+from specdial.runtime.upkeep.fill_graphs import fill_sizes
 from specdial.wrapping import swapped, wrap
 
 ALREADY_RAN = SimpleNamespace(logits_output=None, can_run_graph=True)

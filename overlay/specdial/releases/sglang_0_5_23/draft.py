@@ -36,16 +36,16 @@ from sglang.srt.speculative.eagle_utils import (
 )
 from torch import Tensor
 
-from specdial import methods
+from specdial.catalog import methods
+from specdial.control.switch import Counters
 from specdial.releases.common.attach import count_passes
 from specdial.releases.sglang_0_5_23 import cutting
 from specdial.releases.sglang_0_5_23.launch import compresses
-from specdial.runtime import parking, upkeep
-from specdial.runtime.choice import CUT_EXTEND, Facts, Verifier, choose, wanted_off_step
-from specdial.runtime.declining import on_device
-from specdial.runtime.forward_fill import own_features
-from specdial.runtime.switch import Counters
-from specdial.runtime.upkeeps import CutExtending, KeepingWarm
+from specdial.runtime.requests.declining import on_device
+from specdial.runtime.upkeep import coverage, parking
+from specdial.runtime.upkeep.choice import CUT_EXTEND, Facts, Verifier, choose, wanted_off_step
+from specdial.runtime.upkeep.forward_fill import own_features
+from specdial.runtime.upkeep.ways import CutExtending, KeepingWarm
 from specdial.wrapping import swapped
 
 # Later releases enter the draft's scope themselves while they build a state.
@@ -252,7 +252,7 @@ class Draft(parking.Filler):
         if batch.reqs:
             parking.merge(state, result.next_draft_input, parked)
 
-    def extend_trial(self, trial: upkeep.Trial) -> None:
+    def extend_trial(self, trial: coverage.Trial) -> None:
         rows, starts, lens = torch.tensor(trial.spans).T.contiguous()
         runner, device = self.runner, trial.slots.device
         batch = ScheduleBatch(reqs=[], device=runner.device, model_config=runner.model_config)

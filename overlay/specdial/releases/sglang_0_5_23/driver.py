@@ -8,12 +8,12 @@ from typing import Any, Protocol
 from sglang.srt.runtime_context import get_exec
 from torch import Tensor
 
+from specdial.control.switch import OPT_OUT, Counters
 from specdial.releases.sglang_0_5_23.depths import BaseDepths, GraphSizes
 from specdial.releases.sglang_0_5_23.sampling import HAS_PIPELINE
 from specdial.runtime.base import NO_STEP, Batch, Forward, Result, Site, Step, Upkeep
-from specdial.runtime.choice import DECODE, VERIFY
-from specdial.runtime.sampling import OWN_SEED
-from specdial.runtime.switch import OPT_OUT, Counters
+from specdial.runtime.requests.sampling import OWN_SEED
+from specdial.runtime.upkeep.choice import DECODE, VERIFY
 from specdial.wrapping import swapped
 
 

@@ -13,9 +13,9 @@ from specdial.releases.sglang_0_5_23.depths import Depths
 from specdial.releases.sglang_0_5_23.draft import Draft
 from specdial.releases.sglang_0_5_23.driver import BaseDriver, CaptureSite
 from specdial.runtime.base import Batch, Driver, Forward, Result, Upkeep
-from specdial.runtime.fill import TOLERANCE
-from specdial.runtime.upkeep import agreed
-from specdial.runtime.upkeeps import KeepingWarm
+from specdial.runtime.upkeep.coverage import agreed
+from specdial.runtime.upkeep.fill import TOLERANCE
+from specdial.runtime.upkeep.ways import KeepingWarm
 from specdial.wrapping import swapped, wrap
 
 

@@ -11,16 +11,16 @@ from sglang.srt.model_executor.forward_batch_info import CaptureHiddenMode
 from sglang.srt.runtime_context import get_spec
 from torch import Tensor
 
-from specdial import methods
+from specdial.catalog import methods
+from specdial.control.switch import Counters
 from specdial.releases.common.attach import count_passes
 from specdial.releases.sglang_0_5_23.decode import Decoder, is_ordinary
 from specdial.releases.sglang_0_5_23.depths import BaseDepths, GraphSizes
 from specdial.releases.sglang_0_5_23.draft import shards_slots, verifier
 from specdial.releases.sglang_0_5_23.driver import BaseDriver, CaptureSite
 from specdial.runtime.base import Batch, Driver, Forward, Result, Step, Upkeep
-from specdial.runtime.choice import Facts, why_verify
-from specdial.runtime.switch import Counters
-from specdial.runtime.upkeeps import SharingCache
+from specdial.runtime.upkeep.choice import Facts, why_verify
+from specdial.runtime.upkeep.ways import SharingCache
 from specdial.wrapping import swapped, wrap
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from specdial.control.settings import flag
 from specdial.errors import SpecdialError, refuse
-from specdial.runtime.upkeep import attention_ranks
+from specdial.runtime.upkeep.coverage import attention_ranks
 
 SHAPE = ("speculative_num_steps", "speculative_eagle_topk", "speculative_num_draft_tokens")
 

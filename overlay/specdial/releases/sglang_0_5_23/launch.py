@@ -13,14 +13,14 @@ from sglang.srt.environ import envs
 from sglang.srt.model_executor.cuda_graph_config import Backend
 from sglang.srt.runtime_context import publish
 
-from specdial import methods
+from specdial.catalog import methods
 from specdial.control.settings import MAX_BATCH, STOCK_DEPTH, STOCK_MAX_BATCH, flag
 from specdial.errors import check_all, refuse
 from specdial.releases.common import dispatch, forecast, launch
 from specdial.releases.common.kv_forecast import window_request_bytes
 from specdial.releases.sglang_0_5_23.frozen_flags import check_assistant
-from specdial.runtime.choice import Facts, Verifier, wanted_off_step, why_verify
-from specdial.runtime.upkeep import is_sparse
+from specdial.runtime.upkeep.choice import Facts, Verifier, wanted_off_step, why_verify
+from specdial.runtime.upkeep.coverage import is_sparse
 
 FIXED_DEPTH = {"Ernie5_5_MoeForCausalLM"}
 MEGAKERNEL = "enable_nvidia_megakernel"

@@ -7,14 +7,14 @@ import torch
 from sglang.srt.runtime_context import get_parallel, get_spec
 from torch import Tensor
 
-from specdial import methods
+from specdial.catalog import methods
 from specdial.releases.common.lookup import Lookup
 from specdial.releases.sglang_0_5_23.decode import Decoder, committed_already
 from specdial.releases.sglang_0_5_23.depths import BaseDepths, GraphSizes
 from specdial.releases.sglang_0_5_23.draft import shards_slots, verifier
 from specdial.releases.sglang_0_5_23.driver import BaseDriver, CaptureSite
 from specdial.runtime.base import Batch, Driver, Forward, Result, Step, Upkeep
-from specdial.runtime.choice import Facts, why_verify
+from specdial.runtime.upkeep.choice import Facts, why_verify
 from specdial.wrapping import swapped, wrap
 
 

@@ -15,8 +15,8 @@ from sglang.srt.runtime_context import get_context, get_schedule, get_spec
 from specdial.releases.common import forecast
 from specdial.releases.common.launch import Preview
 from specdial.releases.sglang_0_5_23.stock_limits import stock_shape
-from specdial.runtime.graph_fit import Pool
-from specdial.runtime.upkeep import attention_ranks
+from specdial.runtime.graphs.fit import Pool
+from specdial.runtime.upkeep.coverage import attention_ranks
 from specdial.wrapping import swapped
 
 

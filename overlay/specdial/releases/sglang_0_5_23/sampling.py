@@ -11,7 +11,7 @@ from sglang.srt.speculative import eagle_utils, eagle_worker_common
 from torch import Tensor
 
 from specdial.runtime.base import Batch, Request, Sampling
-from specdial.runtime.declining import keep_roots, on_device
+from specdial.runtime.requests.declining import keep_roots, on_device
 from specdial.wrapping import replace, swapped, wrap
 
 # From 1.0.1 verify applies penalties and logit processors exactly, at every node.

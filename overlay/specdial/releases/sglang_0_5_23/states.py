@@ -8,7 +8,7 @@ from sglang.srt.runtime_context import get_schedule
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 
 from specdial.releases.sglang_0_5_23 import pool, scratch
-from specdial.runtime.upkeep import attention_ranks
+from specdial.runtime.upkeep.coverage import attention_ranks
 
 GIB = 1 << 30
 

@@ -14,11 +14,11 @@ from sglang.srt.speculative.eagle_draft_extend_cuda_graph_runner import (
 )
 from torch import Tensor
 
-from specdial.runtime import backend_memory as kinds
-from specdial.runtime import footprint
-from specdial.runtime.capture import Capture
-from specdial.runtime.forward_fill import INNER
-from specdial.runtime.graph_memory import EXTEND, PROPOSAL, TARGET, shared_tables
+from specdial.runtime.graphs import backend_memory as kinds
+from specdial.runtime.graphs import footprint
+from specdial.runtime.graphs.capture import Capture
+from specdial.runtime.graphs.memory import EXTEND, PROPOSAL, TARGET, shared_tables
+from specdial.runtime.upkeep.forward_fill import INNER
 from specdial.wrapping import wrap
 
 # Each with its kind. A backend that serves only prefills has none.

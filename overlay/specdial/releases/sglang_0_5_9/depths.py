@@ -12,8 +12,8 @@ from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 
 from specdial.releases.common.lookup import Lookup
 from specdial.releases.sglang_0_5_9.draft import Draft
-from specdial.runtime.capture import Capture
-from specdial.runtime.variant import Variant
+from specdial.runtime.graphs.capture import Capture
+from specdial.runtime.graphs.variant import Variant
 from specdial.wrapping import swapped, wrap
 
 

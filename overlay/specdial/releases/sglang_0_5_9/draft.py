@@ -21,14 +21,14 @@ from sglang.srt.speculative.eagle_info import EagleDraftInput
 from sglang.srt.utils.common import require_mlp_sync, require_mlp_tp_gather
 from torch import Tensor
 
-from specdial.methods import FILL
+from specdial.catalog.methods import FILL
+from specdial.control.switch import Counters
 from specdial.releases.common.attach import count_passes
 from specdial.releases.sglang_0_5_9 import extend, names
 from specdial.releases.sglang_0_5_9.launch import draft_backends
-from specdial.runtime import parking, upkeep
-from specdial.runtime.choice import choose
-from specdial.runtime.switch import Counters
-from specdial.runtime.variant import Variant
+from specdial.runtime.graphs.variant import Variant
+from specdial.runtime.upkeep import coverage, parking
+from specdial.runtime.upkeep.choice import choose
 from specdial.wrapping import swapped
 
 NOTHING = contextlib.nullcontext()  # SGLang's empty context is a generator, which costs a step more
@@ -181,7 +181,7 @@ class Draft(parking.Filler):
         forward_batch.mm_inputs = None  # they gave the positions; a generated token is text
         return self.runner.forward(forward_batch).logits_output
 
-    def extend_trial(self, trial: upkeep.Trial) -> None:
+    def extend_trial(self, trial: coverage.Trial) -> None:
         required = [field.name for field in fields(ModelWorkerBatch) if field.default is MISSING]
         batch, count = ModelWorkerBatch(**dict.fromkeys(required)), len(trial.slots)
         rows, starts, ends = torch.tensor(trial.spans).T.contiguous()

@@ -9,13 +9,13 @@ import torch
 from sglang.srt.model_executor.forward_batch_info import CaptureHiddenMode
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 
+from specdial.control.switch import OPT_OUT, Counters
 from specdial.releases.common.lookup import Lookup
 from specdial.releases.sglang_0_5_9 import names
 from specdial.releases.sglang_0_5_9.depths import Depths
 from specdial.releases.sglang_0_5_9.draft import Draft
 from specdial.runtime.base import NO_STEP, Batch, Driver, Forward, Result, Site, Step, Upkeep
-from specdial.runtime.choice import DECODE
-from specdial.runtime.switch import OPT_OUT, Counters
+from specdial.runtime.upkeep.choice import DECODE
 from specdial.wrapping import swapped, wrap
 
 PLAIN = SpeculativeAlgorithm.NONE

@@ -5,7 +5,7 @@ from typing import Any
 from sglang.srt.managers.schedule_batch import Req
 
 from specdial.releases.common.rehearsal import BaseRehearsal
-from specdial.runtime.script import Text
+from specdial.runtime.selfcheck.script import Text
 
 
 class Rehearsal(BaseRehearsal):

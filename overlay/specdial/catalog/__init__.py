@@ -1,0 +1,1 @@
+"""Plain records of the speculative methods and of SGLang's releases. No torch, and no SGLang."""

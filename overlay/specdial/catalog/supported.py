@@ -1,0 +1,70 @@
+"""One record for each supported release of SGLang. No torch, and no SGLang."""
+
+from dataclasses import dataclass
+
+from specdial.catalog import methods
+from specdial.catalog.loaders import DEEPSEEK, EAGLE31_FLAGS, Loader
+
+
+@dataclass(frozen=True)
+class Release:
+    version: str
+    adapter: str  # a package in `releases`, named after the first release that it serves
+    loader: Loader  # how it reads a draft's checkpoint
+
+    @property
+    def drivers(self) -> dict[str, str]:
+        """Of every method, by the name of the worker's class."""
+        return methods.workers_of(self.adapter)
+
+    def switches(self, method: methods.Method) -> bool:
+        return self.adapter in method.drivers and self.since(method.since or self.version)
+
+    @property
+    def has_v1_worker(self) -> bool:
+        return not self.since("0.5.23")
+
+    def since(self, version: str) -> bool:
+        """Whether it is that release or a later one. What holds for the newest is then taken to
+        hold for the next, until a test shows that it doesn't."""
+        order = list(RELEASES)
+        return order.index(self.version) >= order.index(version)
+
+
+# Oldest first.
+RELEASES = {
+    release.version: release
+    for release in (
+        Release(
+            "0.5.9",
+            "sglang_0_5_9",
+            Loader(
+                "0.5.9",
+                general=False,
+                stock_flags=frozenset(),
+                latent_flags=frozenset(),
+                guesses_taps=False,
+                last_tap=(),
+            ),
+        ),
+        Release(
+            "0.5.12.post1",
+            "sglang_0_5_9",
+            Loader(
+                "0.5.12.post1",
+                stock_flags=EAGLE31_FLAGS,
+                latent_flags=frozenset(),
+                guesses_taps=False,
+                last_tap=("Gemma",),
+                graphs_fit_taps=False,
+            ),
+        ),
+        Release("0.5.23", "sglang_0_5_23", Loader("0.5.23")),
+        Release(
+            "1.0.1",
+            "sglang_0_5_23",
+            Loader("1.0.1", last_tap=(*Loader.last_tap, "MiniCPM5", *DEEPSEEK)),
+        ),
+    )
+}
+LOADERS = {version: release.loader for version, release in RELEASES.items()}

@@ -1,0 +1,387 @@
+"""One scheduler's switch: asks the policy about each step, and keeps the status."""
+
+import contextlib
+import logging
+import math
+import time
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import asdict, dataclass, replace
+from typing import Any, NamedTuple
+
+from specdial.control import ledger
+from specdial.control.acceptance import AcceptanceWatch
+from specdial.control.arrears import Arrears
+from specdial.control.auto import Learner, Planner
+from specdial.control.plan import AutoPolicy
+from specdial.control.policy import Decision, FixedPolicy, Policy, SchedulePolicy, ThresholdPolicy
+from specdial.control.reach import ANY_BATCH, Reach
+from specdial.control.settings import (
+    MAX_BATCH,
+    SCHEDULE,
+    THRESHOLD,
+    Settings,
+    SettingsError,
+    flag,
+    format_schedule,
+)
+
+logger = logging.getLogger("specdial")
+LOG_EVERY = 5.0  # seconds
+
+
+class Load(NamedTuple):
+    """What a step is decided from. Under DP attention, the largest of each field over all ranks."""
+
+    running: int  # requests that are decoding
+    total: int  # those, and the ones that this prefill admits
+    unverifiable: int = 0  # 1 + an index into UNVERIFIABLE, or 0
+    declining: int = 0  # of the total, those that accept no drafts. DP ranks agree on all or none.
+
+    @property
+    def all_decline(self) -> bool:
+        return self.declining >= self.total > 0
+
+
+OPT_OUT = "speculate: false"
+# What a verify step would honour only roughly, or not at all. Which apply depends on the worker.
+UNVERIFIABLE = (
+    "min_p",
+    "penalties",
+    "min_new_tokens",
+    "sampling_seed",
+    "custom_logit_processor",
+    "return_logprob",
+    "a grammar with ignore_eos",
+    OPT_OUT,
+    "images",  # only in a prefill, which the fill cannot take
+    "return_hidden_states",
+)
+IMAGES = UNVERIFIABLE.index("images") + 1
+# A batch reports only its largest code, and this one also takes it out of the graphs: keep it last.
+HIDDEN_STATES = UNVERIFIABLE.index("return_hidden_states") + 1
+
+
+@dataclass
+class Counters:
+    speculative_steps: int = 0
+    plain_steps: int = 0
+    switches: int = 0
+    draft_forwards: int = 0
+    filled_tokens: int = 0
+    plain_graph_steps: int = 0
+    verified_requests: int = 0  # the sum of the batch sizes of speculative steps
+    accepted_tokens: int = 0
+    caught_up_tokens: int = 0
+    fill_graph_steps: int = 0
+
+
+class Switch:
+    def __init__(
+        self,
+        settings: Settings,
+        widths: Mapping[int, int],
+        graphs: bool,
+        *,
+        counters: Counters | None = None,
+        facts: dict[str, Any] | None = None,
+        make_learner: Callable[[Planner], Learner] = Learner,
+        logs: bool = False,
+        watched: bool = False,
+        reach: Reach | None = None,
+        threshold_depth: int | None = None,
+        drafts_a_block: bool = False,
+    ) -> None:
+        """`widths` has every depth that can run, with the tokens that it verifies for a request.
+
+        `facts` are the fixed fields of the status. One rank `logs`, and a rank with metrics is
+        `watched`, so it measures its steps under any policy. With a `reach`, each depth has bounds
+        of its own. A threshold speculates at `threshold_depth`, or else at the full depth.
+        """
+        self.widths = widths
+        self.full_depth = max(widths)
+        self.threshold_depth = threshold_depth or self.full_depth
+        self.reach = reach or ANY_BATCH
+        self.ceiling = settings.graph_ceiling if graphs else settings.max_batch or math.inf
+        self.graph_ceilings = settings.graph_ceilings(self.full_depth) if graphs else {}
+        for depth in self.graph_ceilings.keys() & self.reach.graphs.keys():
+            self.graph_ceilings[depth] = self.reach.graphs[depth]
+        if reach and reach.limits:
+            self.ceiling = max(reach.limits.values())
+            self.graph_ceilings = dict(reach.graphs)
+        chosen = settings.depths(self.full_depth) | Settings(auto=True).depths(self.full_depth)
+        self._learnt = {depth: width for depth, width in widths.items() if depth in chosen}
+        self.drafts_a_block = drafts_a_block
+        self.learner = make_learner(Planner(self._learnt, self.ceiling, self.reach, drafts_a_block))
+        self.dropped: dict[int, str] = {}  # depths that cannot be used, and what befell each
+        self.facts = {} if facts is None else facts
+        self.counters = counters or Counters()
+        self.acceptance = AcceptanceWatch()
+        self.ledger = ledger.Ledger(self._rivals_time)
+        self.changes = 0  # live ones
+        self.benched = False  # The setting in force is one that `specdial bench` made.
+        self.logs = logs
+        self.watched = watched
+        self._unlogged, self._next_log = 0, 0.0
+        # Kept over live changes: ranks have measured differently, but they share its last plan.
+        self._last_auto = self._first_auto()
+        self._told_of_ceiling = False
+        self._use(settings)
+        starts_on = self.policy.prefill(0, 1)
+        self.decision = Decision(self.full_depth if starts_on else 0, "no decode step yet")
+        self.requests, self.catching_up = 0, False
+        self.cause = ""  # The ledger's name for the reason. Empty until a setting's first step.
+
+    def _first_auto(self) -> AutoPolicy:
+        return AutoPolicy(self.learner.planner.plan(explore=False), self.ceiling, self.reach)
+
+    def plan_again(self) -> None:
+        """On all ranks at once, after the leading rank's planner was given a saved state."""
+        self._last_auto.follow(self.learner.share(self.learner.planner.plan(explore=False)))
+
+    def _use(self, settings: Settings) -> None:
+        self.settings = settings
+        self.auto: AutoPolicy | None = None
+        self.learner.restart()
+        self.policy: Policy
+        if settings.auto:
+            self.policy = self.auto = self._last_auto
+        elif settings.threshold is None:
+            self.policy = SchedulePolicy(settings.schedule)
+        else:
+            self.policy = ThresholdPolicy(self.threshold_depth, settings.threshold, settings.resume)
+
+    @contextlib.contextmanager
+    def rehearsing(self) -> Iterator[FixedPolicy]:
+        """Steps in this block follow the policy that it yields, and leave no trace."""
+        state, counts = dict(vars(self)), asdict(self.counters)
+        self.policy = policy = FixedPolicy(self.full_depth)
+        self.auto, self.logs, self.watched = None, False, False
+        try:
+            yield policy
+        finally:
+            vars(self).update(state)
+            vars(self.counters).update(counts)
+
+    def drop(self, depth: int, why: str = "failed the self-check") -> None:
+        """Before the first request. A schedule gets the next shallower depth in its place."""
+        self.dropped[depth] = why
+        self.widths = {kept: width for kept, width in self.widths.items() if kept != depth}
+        self._learnt.pop(depth, None)
+        self.learner.planner = Planner(self._learnt, self.ceiling, self.reach, self.drafts_a_block)
+        self._last_auto = self._first_auto()
+        if depth == self.threshold_depth:
+            self.threshold_depth = self.full_depth
+        shallower = max(kept for kept in self.widths if kept < depth)
+        schedule = tuple(
+            (size, shallower if wanted == depth else wanted)
+            for size, wanted in self.settings.schedule
+        )
+        self._use(replace(self.settings, schedule=schedule))
+
+    @property
+    def measuring(self) -> bool:
+        return self.auto is not None or self.watched
+
+    def decode(self, load: Load, arrears: Callable[[], Arrears] | None = None) -> int:
+        """The depth of this decode step. `arrears` are a draft model's, if it has any."""
+        if self.auto or self.watched:
+            self.learner.before_step(self.auto, arrears, load.running)
+        self.requests = load.running
+        decision = self.policy.decode(load.running)
+        # Most steps repeat the last one, and a policy then gives the very same decision.
+        if decision is not self.decision or load.unverifiable or load.declining or arrears:
+            self._take(decision, load, arrears)
+        depth = self.decision.depth
+        if depth:
+            self.counters.speculative_steps += 1
+        else:
+            self.counters.plain_steps += 1
+        if self._unlogged and self.logs and time.monotonic() >= self._next_log:
+            self._log()
+        if self.auto and self.auto.plan.held and self.logs and not self._told_of_ceiling:
+            self._tell_of_ceiling()
+        return depth
+
+    def _take(self, decision: Decision, load: Load, arrears: Callable[[], Arrears] | None) -> None:
+        """Makes the policy's decision the switch's, unless the batch cannot follow it."""
+        self.catching_up = False
+        self.cause = self._policys_cause()
+        if decision.depth and load.unverifiable:
+            name = UNVERIFIABLE[load.unverifiable - 1]
+            decision = Decision(0, f"a request uses {name}, which verify cannot honour exactly")
+            self.cause = ledger.UNVERIFIED
+        elif decision.depth and load.all_decline:
+            decision = Decision(0, "no request in the batch accepts drafts")
+            self.cause = ledger.DECLINED
+        elif decision.depth and arrears and (waiting := self._when_behind(arrears(), load.running)):
+            decision = waiting
+            self.cause = ledger.BY_BENCH if self.benched else ledger.CATCHING_UP
+        self.counters.switches += (decision.depth > 0) != (self.decision.depth > 0)
+        self._unlogged += decision.depth != self.decision.depth
+        self.decision = decision
+
+    def _policys_cause(self) -> str:
+        if self.benched:
+            return ledger.BY_BENCH
+        if not self.auto:
+            return ledger.BY_SCHEDULE if self.settings.schedule else ledger.BY_THRESHOLD
+        if self.auto.trying:
+            return ledger.TRIAL
+        return ledger.CEILING if self.requests > self.ceiling else ledger.BY_AUTO
+
+    def held_back(self) -> str | None:
+        """What keeps `auto` from a faster depth at the latest batch size, if anything does."""
+        if not (self.auto and self.requests and self.auto.held_back(self.requests)):
+            return None
+        depth = self.learner.planner.wanted(self.requests)
+        bound = self.reach.describe(depth)
+        if self.requests > self.ceiling or not self.reach.limits:
+            bound = f"speculation ends at {self.ceiling:.0f} requests"
+        return f"auto expects more from depth {depth} at a batch of {self.requests}, but {bound}"
+
+    def _tell_of_ceiling(self) -> None:
+        if reason := self.held_back():
+            self._told_of_ceiling = True
+            logger.warning(
+                "specdial: a ceiling holds auto back: %s. %s sets it, at a cost in memory.",
+                reason,
+                flag(MAX_BATCH),
+            )
+
+    def _when_behind(self, owed: Arrears, requests: int) -> Decision | None:
+        """Requests go on decoding plainly while the draft catches up, a chunk at each step."""
+        if self.auto and not self.auto.affords(owed, requests):
+            return Decision(0, f"auto expects no gain after catching up {owed.behind} tokens")
+        if owed.behind <= owed.chunk:
+            return None
+        self.catching_up = True
+        if self.auto:
+            self.auto.put_off_trial()
+        return Decision(0, f"the draft is catching up, at most {owed.behind} tokens behind")
+
+    def _log(self) -> None:
+        depth, reason = self.decision
+        earlier = f" ({self._unlogged} changes since the last line)" if self._unlogged > 1 else ""
+        mode = f"at depth {depth}" if depth else "off"
+        logger.info("specdial: speculation is %s: %s%s.", mode, reason, earlier)
+        self._unlogged, self._next_log = 0, time.monotonic() + LOG_EVERY
+
+    def prefill(self, load: Load) -> bool:
+        """Whether this prefill runs the draft."""
+        speculates = self.policy.prefill(load.running, load.total - load.running)
+        return speculates and not load.unverifiable and not load.all_decline
+
+    def verified(self, depth: int, accepted_by_request: list[int]) -> None:
+        requests, accepted = len(accepted_by_request), sum(accepted_by_request)
+        self.counters.verified_requests += requests
+        self.counters.accepted_tokens += accepted
+        if self.logs:
+            self.acceptance.add(requests, accepted)
+        if self.measuring:
+            self.learner.tally.add(depth, accepted_by_request)
+
+    def update(self, changes: Mapping[str, object]) -> None:
+        """Makes a live change, or raises SettingsError and makes none."""
+        self.change_to(self.checked(self.settings.updated(changes)))
+
+    def checked(self, settings: Settings) -> Settings:
+        """Raises SettingsError unless this server can run under them."""
+        settings.check_depth(self.full_depth)
+        if settings.reach > self.ceiling:
+            raise SettingsError(
+                f"Speculative graphs were captured for up to {self.ceiling:.0f} requests. Stay "
+                f"within that, or restart with a larger {flag(MAX_BATCH)}."
+            )
+        for depth, limit in self.reach.limits.items():
+            if self._asked_of(depth, settings) > limit:
+                raise SettingsError(
+                    f"Depth {depth} can take up to {limit:.0f} requests here. Stay within that, or "
+                    f"restart with a larger {flag(MAX_BATCH)}."
+                )
+        if unsound := {depth for _, depth in settings.schedule} & self.dropped.keys():
+            depth = min(unsound)
+            raise SettingsError(
+                f"Depth {depth} {self.dropped[depth]}. Use these: {sorted(self.widths)}."
+            )
+        if missing := {depth for _, depth in settings.schedule} - self.widths.keys():
+            raise SettingsError(
+                f"Depth {min(missing)} has no graphs; these have: {sorted(self.widths)}. Use "
+                f"those, or restart with this {flag(SCHEDULE)}."
+            )
+        return settings
+
+    def change_to(self, settings: Settings, benched: bool = False) -> None:
+        self.ledger.settle()  # while its steps can still be valued
+        self.changes += 1
+        self.benched = benched
+        # The depth stays, since the next step may be a switch from it.
+        self.decision = Decision(self.decision.depth, "no decode step since the setting changed")
+        self.requests, self.cause = 0, ""
+        if self.logs:
+            old, new = self.settings.describe(), settings.describe()
+            logger.info("specdial: the setting changed from %s to %s.", old, new)
+        self._warn_beyond_graphs(settings)
+        before = self.policy
+        self._use(settings)
+        if isinstance(before, ThresholdPolicy) and isinstance(self.policy, ThresholdPolicy):
+            self.policy.off = before.off  # so it still waits for the resume threshold
+
+    def _asked_of(self, depth: int, settings: Settings) -> float:
+        """The largest batch that a threshold or a schedule runs at this depth."""
+        if depth == self.threshold_depth and settings.threshold:
+            return settings.threshold
+        return settings.reach_of(depth)
+
+    def _warn_beyond_graphs(self, settings: Settings) -> None:
+        for depth, ceiling in self.graph_ceilings.items():
+            wanted = self._asked_of(depth, settings)
+            if settings.auto and not self.reach.limits:
+                wanted = self.ceiling
+            if wanted > ceiling and self.logs:
+                logger.warning(
+                    "specdial: depth %d has graphs for up to %.0f requests, and is slower above "
+                    "that. Restart with %s to capture more.",
+                    depth,
+                    ceiling,
+                    flag(MAX_BATCH),
+                )
+
+    @property
+    def last_depth(self) -> int:
+        """Of the last decode step, or 0 if the setting in force has had none."""
+        return self.decision.depth if self.cause else 0
+
+    def estimated_gain(self) -> float | None:
+        """Of the last step's depth over plain decoding, at its batch size."""
+        gain = self._rivals_time(self.last_depth, self.requests, ledger.PLAIN)
+        return round(gain, 3) if self.cause and gain is not None else None
+
+    def _rivals_time(self, depth: int, requests: int, rival: str) -> float | None:
+        """A depth that was never timed has only a first guess for its cost, so it gives none."""
+        other = 0 if rival == ledger.PLAIN else self.threshold_depth
+        planner = self.learner.planner
+        if not self.measuring:
+            return None
+        if depth == other:
+            return 1.0
+        if not planner.has_timed(depth, other):
+            return None
+        return planner.gain(depth, requests) / planner.gain(other, requests)
+
+    def status(self) -> dict[str, Any]:
+        settings = self.settings
+        return {
+            **self.facts,
+            "threshold": settings.values()[THRESHOLD],
+            "resume_threshold": settings.threshold if settings.resume is None else settings.resume,
+            "schedule": format_schedule(self.auto.schedule() if self.auto else settings.schedule)
+            or None,
+            "speculating": self.last_depth > 0,
+            "depth": self.last_depth,
+            "reason": self.decision.reason,
+            "requests": self.requests,
+            "held_back": self.held_back(),
+            "estimated_gain": self.estimated_gain(),
+            **self.ledger.status(),
+            **asdict(self.counters),
+        }

@@ -1,0 +1,1 @@
+"""Which CUDA graphs each depth gets, the memory that they take, and their capture."""

@@ -1,0 +1,1 @@
+"""What a server tells of the switch: its metrics, and `auto`'s state file."""

@@ -1,0 +1,1 @@
+"""Keeps each request's reply equal to a plain server's."""

@@ -1,0 +1,1 @@
+"""Keeps a draft's KV cache whole while the draft does not run."""

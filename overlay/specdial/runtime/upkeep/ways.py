@@ -1,0 +1,181 @@
+"""The ways to keep a draft's KV cache whole while speculation is off."""
+
+import functools
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from specdial.catalog.methods import CATCH_UP, FILL, KEPT_WARM, SHARED
+from specdial.control.arrears import Arrears
+from specdial.control.switch import Counters
+from specdial.runtime.base import Batch, Request
+from specdial.runtime.upkeep.backlog import Backlog
+from specdial.runtime.upkeep.coverage import Fill
+from specdial.runtime.upkeep.fill import prefill_rows
+from specdial.runtime.upkeep.fill_graphs import FillGraphs
+
+NoFeatures = Callable[[int], Tensor]  # makes this many rows of zeros, as wide as the draft
+
+
+class NeverBehind:
+    """For an upkeep that leaves nothing to catch up on."""
+
+    def owed(self, reqs: list[Request]) -> Callable[[], Arrears] | None:
+        return None
+
+    def catch_up(self, batch: Batch, wholly: bool) -> int:
+        return 0
+
+    def after_speculating(self, batch: Batch) -> None:
+        pass
+
+
+class SharingCache(NeverBehind):
+    """The draft reads the target's KV cache, which is always whole."""
+
+    name = SHARED
+    reason = None
+
+    def forget(self) -> None:
+        pass
+
+
+class Filling(NeverBehind):
+    """Writes the draft's K and V without a pass of the draft."""
+
+    name = FILL
+    reason = None
+    parks = True
+
+    def __init__(self, fill: Fill, no_features: NoFeatures, counters: Counters) -> None:
+        self.fill = fill
+        self.no_features = no_features
+        self.counters = counters
+        self.graphs: FillGraphs | None = None
+        self.mrope: Callable[[], Tensor] | None = None  # the target's last positions of that kind
+
+    def write(self, hidden: Tensor, tokens: Tensor, positions: Tensor, slots: Tensor) -> Tensor:
+        if not (self.graphs and len(slots) and self.graphs.holds(len(slots))):
+            return self._write_eagerly(hidden, tokens, positions, slots)
+        self.counters.filled_tokens += len(slots)
+        self.counters.fill_graph_steps += 1
+        hidden = hidden if len(hidden) == len(slots) else hidden[: len(slots)]
+        return self.graphs.write(hidden, tokens, self._all_axes(positions), slots)
+
+    def _all_axes(self, positions: Tensor) -> Tensor:
+        if self.mrope is None:
+            return positions
+        return torch.cat([positions[None], self.mrope()[:, : len(positions)]])
+
+    def _write_eagerly(
+        self, hidden: Tensor, tokens: Tensor, positions: Tensor, slots: Tensor
+    ) -> Tensor:
+        if not len(slots):
+            return self.no_features(0)
+        features = self.fill.features(hidden[: len(slots)])
+        self.fill.write(features, tokens.long(), self._all_axes(positions), slots)
+        self.counters.filled_tokens += len(slots)
+        return features
+
+    def write_prefill(self, batch: Batch, lens: list[int], hidden: Tensor, tails: Tensor) -> Tensor:
+        tokens, positions, last = prefill_rows(batch.input_ids, tails, batch.seq_lens, lens)
+        return self._write_eagerly(hidden, tokens, positions, batch.out_cache_loc)[last]
+
+    def takes_prefill(self, batch: Batch, speculate: bool) -> bool:
+        return not speculate
+
+    def note_parked(self, reqs: list[Request]) -> None:
+        pass
+
+    def note_resumed(self, slots: Tensor) -> None:
+        pass
+
+    def forget(self) -> None:
+        pass
+
+
+class CatchingUp:
+    """Leaves a draft model idle, and notes the slots that it has missed."""
+
+    name = CATCH_UP
+    reason = None
+    parks = True
+
+    def __init__(self, backlog: Backlog, no_features: NoFeatures) -> None:
+        self.backlog = backlog
+        self.no_features = no_features
+
+    def owed(self, reqs: list[Request]) -> Callable[[], Arrears]:
+        return functools.partial(self.backlog.arrears, reqs)
+
+    def catch_up(self, batch: Batch, wholly: bool) -> int:
+        return self.backlog.catch_up(batch, wholly)
+
+    def after_speculating(self, batch: Batch) -> None:
+        self.backlog.written(batch.out_cache_loc)
+
+    def write(self, hidden: Tensor, tokens: Tensor, positions: Tensor, slots: Tensor) -> Tensor:
+        self.backlog.skip(slots)
+        return self.no_features(len(slots))
+
+    def write_prefill(self, batch: Batch, lens: list[int], hidden: Tensor, tails: Tensor) -> Tensor:
+        self.backlog.skip(batch.out_cache_loc)
+        self.backlog.note(batch.reqs, prefill=True)
+        return self.no_features(len(batch.reqs))
+
+    def takes_prefill(self, batch: Batch, speculate: bool) -> bool:
+        if not speculate:
+            return True
+        self.backlog.written(batch.out_cache_loc)
+        return self.backlog.has_stale_prefix(batch)
+
+    def note_parked(self, reqs: list[Request]) -> None:
+        self.backlog.note(reqs, prefill=False)
+
+    def note_resumed(self, slots: Tensor) -> None:
+        self.backlog.written(slots)
+
+    def forget(self) -> None:
+        self.backlog.forget()
+
+
+class KeepingWarm(NeverBehind):
+    """Lets SGLang's own extend of the draft run after every step, so it stands in for nothing."""
+
+    name = KEPT_WARM
+    parks = False
+
+    def __init__(self, reason: str | None) -> None:
+        self.reason = reason
+
+    def write(self, hidden: Tensor, tokens: Tensor, positions: Tensor, slots: Tensor) -> Tensor:
+        raise RuntimeError("a draft that is kept warm writes its own rows")
+
+    def write_prefill(self, batch: Batch, lens: list[int], hidden: Tensor, tails: Tensor) -> Tensor:
+        raise RuntimeError("a draft that is kept warm runs its own prefill")
+
+    def takes_prefill(self, batch: Batch, speculate: bool) -> bool:
+        return False
+
+    def note_parked(self, reqs: list[Request]) -> None:
+        pass
+
+    def note_resumed(self, slots: Tensor) -> None:
+        pass
+
+    def forget(self) -> None:
+        pass
+
+
+class CutExtending(KeepingWarm):
+    """A fill that is SGLang's own extend, which the draft stops once its attention has run."""
+
+    name = FILL
+    parks = True
+
+    def __init__(self) -> None:
+        super().__init__(None)
+
+    def takes_prefill(self, batch: Batch, speculate: bool) -> bool:
+        return not speculate

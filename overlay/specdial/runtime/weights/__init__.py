@@ -1,0 +1,1 @@
+"""Weight updates on a server that has a draft."""

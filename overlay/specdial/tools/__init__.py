@@ -1,0 +1,1 @@
+"""Commands that operators run beside a server. No server imports them."""

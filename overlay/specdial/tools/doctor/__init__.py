@@ -1,0 +1,1 @@
+"""`specdial doctor`: what a launch would get, without loading a model."""

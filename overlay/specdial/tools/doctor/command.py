@@ -1,0 +1,372 @@
+"""Say what a server with these flags would get, without loading a model.
+
+Any other arguments are the server's flags, or its whole command. With none, only the installation
+is checked. Exits 0 if the server would start, 1 if not, and 2 if that could not be checked.
+"""
+
+import argparse
+import contextlib
+import io
+import json
+import logging
+import os
+import shlex
+import sys
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+from specdial import releases, tables
+from specdial.catalog import methods
+from specdial.catalog.supported import RELEASES
+from specdial.control.settings import FIELDS, SCHEDULE, STATE, THRESHOLD, flag
+from specdial.drafts.source import UnreachableError, UnreadableError
+from specdial.errors import SpecdialError, check_all
+from specdial.numbers import whole_number
+from specdial.patching import patcher
+from specdial.patching.tree import Tree, locate
+from specdial.quoting import abridged
+from specdial.runtime.requests.differences import differences
+from specdial.tools.doctor import gpus, launch_line, model_names
+
+TAKES_SERVER_FLAGS = True
+REPORT_FORMAT = 1
+STARTS, REFUSED, UNCHECKED = 0, 1, 2
+VERDICTS = {
+    True: "The server would start.",
+    False: "The server would not start.",
+    None: "Could not check whether the server would start.",
+}
+COSTS = [
+    "the draft's weights, KV cache and graphs stay in memory",
+    "KV slots stay reserved for each request's draft tokens",
+]
+# For each kind of upkeep: its name, and what it costs while off.
+UPKEEP = {
+    methods.FILL: (
+        "the fill",
+        ["every step has the fill, which writes the draft's K and V", *COSTS],
+    ),
+    methods.KEPT_WARM: (
+        "kept warm by its own extend, because {}",
+        ["every step has a one-token pass of the draft", *COSTS],
+    ),
+    methods.CATCH_UP: (
+        "not run",
+        ["a resume first passes the missed tokens through the draft", *COSTS],
+    ),
+    methods.TRIE: ("no lookup", ["a thread adds new text to the trie", COSTS[1]]),
+    methods.SHARED: (
+        "not run; it reads the target's KV",
+        ["the draft's weights and graphs stay in memory", COSTS[1]],
+    ),
+}
+ONE_NODE = "an off step is a one-node verify, which uses the verify attention kernels"
+COLUMNS = [tables.Column(align="left", width=16), tables.Column(align="left")]
+WEIGHTS = ("*.safetensors", "*.bin", "*.pt", "*.gguf")
+ASSUMED_GPU = "h100"
+GPU_SOURCES = {
+    "named": "as --gpu asks",
+    "assumed": "assumed, since this machine has no GPU. Name yours with --gpu",
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print the report as JSON")
+    parser.add_argument(
+        "--gpu",
+        type=str.lower,
+        choices=gpus.GPUS,
+        metavar="NAME",
+        help=f"plan for this GPU, in place of this machine's: {', '.join(gpus.GPUS)}",
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    report = new_report()
+    with _noting(report):
+        _check_tree(report)
+    if args.server_flags and not report["refused"]:
+        check_launch(report, args.server_flags, args.gpu)
+    status = REFUSED if report["refused"] else UNCHECKED if report["unchecked"] else STARTS
+    report["ok"] = None if status == UNCHECKED else status == STARTS
+    print(json.dumps(report, indent=2) if args.json else _text(report, bool(args.server_flags)))
+    return status
+
+
+def new_report() -> dict[str, Any]:
+    keys = ("sglang", "version", "release", "patches", "worker", "worker_reason", "threshold")
+    report: dict[str, Any] = dict.fromkeys(
+        (*keys, "schedule", "draft_upkeep", "draft_upkeep_reason", "speculative_config", "graphs")
+    )
+    report.update(format=REPORT_FORMAT, max_running_requests=None, costs_while_off=[], refused=[])
+    report.update(unchecked=[], draft_findings=[], differences=[], off_step=None, gpu=None)
+    return report
+
+
+class UncheckedError(SpecdialError):
+    """Something on this machine keeps doctor from an answer."""
+
+
+def _note(report: dict[str, Any], error: SpecdialError) -> None:
+    is_open = isinstance(error, (UncheckedError, UnreachableError))
+    noted = report["unchecked" if is_open else "refused"]
+    noted += [reason for reason in map(abridged, error.reasons) if reason not in noted]
+
+
+@contextlib.contextmanager
+def _noting(report: dict[str, Any]) -> Iterator[None]:
+    """An error ends only the checks inside."""
+    try:
+        yield
+    except SpecdialError as error:
+        _note(report, error)
+    except ImportError as error:
+        _note(report, _cannot_import(error))
+
+
+def _cannot_import(error: BaseException) -> UncheckedError:
+    return UncheckedError(
+        f"SGLang does not import here: {error}. Install what it lacks, or plan for a GPU with "
+        "--gpu NAME. For a server on the CPU, set SPECDIAL_CPU=1 and pass --device cpu."
+    )
+
+
+def check_launch(report: dict[str, Any], words: list[str], gpu: str | None = None) -> None:
+    """Fills in a report that has its release."""
+    with _noting(report):
+        flags, variables = launch_line.split(words, RELEASES[report["release"]].since("0.5.23"))
+        os.environ.update(variables)
+        # Configs are read ahead of SGLang, which has no limits, and whose warnings are held back.
+        given = launch_line.given(flags)
+        missing = model_names.problems(given)
+        for error in missing.values():
+            _note(report, error)
+        launch = _import_launch(report, gpu, given.get("device"))
+        with _noting(report):
+            if not (report["unchecked"] or given.get("model_path") in missing):
+                _check_preview(report, _preview(launch, flags, missing))
+                return
+        _check_own_flags(given)
+
+
+def _check_tree(report: dict[str, Any]) -> None:
+    root = locate("sglang", sys.executable)
+    if root is None:
+        raise SpecdialError(f"{sys.executable} has no SGLang. Install specdial beside SGLang.")
+    tree = Tree(root)
+    report.update(sglang=str(tree.root), version=tree.version, patches="do not fit")
+    plan = patcher.plan_apply(tree)
+    assert plan.record is not None
+    report["release"] = plan.record.release
+    if plan.sources:
+        some = patcher.plan_revert(tree).sources
+        report["patches"] = "partly applied, or out of date" if some else "not applied"
+        raise SpecdialError(f"The patches are {report['patches']}. Run `specdial apply-patches`.")
+    report["patches"] = "applied, untested on this tree" if plan.record.untested else "applied"
+
+
+def _choose_gpu(report: dict[str, Any], name: str | None, device: str | None) -> None:
+    """SGLang resolves graph sizes, backends and limits by the device, so it has to see one."""
+    is_cuda = str(device).startswith("cuda")
+    if name and device and not is_cuda:
+        raise SpecdialError(f"--gpu {name} contradicts --device {device}. Remove one.")
+    if not name:
+        wants_gpu = is_cuda if device else os.environ.get("SPECDIAL_CPU") != "1"
+        if not wants_gpu or gpus.has_accelerator():
+            return
+    gpu = gpus.pretend(name or ASSUMED_GPU)
+    source = "named" if name else "assumed"
+    report["gpu"] = {"name": gpu.name, "mebibytes": gpu.mebibytes, "source": source}
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """Holds SGLang's output back."""
+    output = io.StringIO()
+    logging.disable(logging.WARNING)
+    try:
+        with (
+            warnings.catch_warnings(record=True),
+            contextlib.redirect_stdout(output),
+            contextlib.redirect_stderr(output),
+        ):
+            yield
+    except SystemExit:  # argparse has printed its usage, and then the reason
+        raise SpecdialError(output.getvalue().rpartition("error: ")[2].strip()) from None
+    finally:
+        logging.disable(logging.NOTSET)
+
+
+def _import_launch(report: dict[str, Any], gpu: str | None, device: str | None) -> Any:
+    try:
+        with _quietly():
+            _choose_gpu(report, gpu, device)
+            return releases.load(report["release"], "launch")
+    except SpecdialError:
+        raise
+    except Exception as error:  # a library that does not fit torch or the driver raises anything
+        raise _cannot_import(error) from error
+
+
+def _preview(launch: Any, flags: list[str], missing: dict[str, UnreadableError]) -> Any:
+    """SGLang's own parsing and checks, which stop at their first refusal."""
+    try:
+        with _quietly():
+            return launch.preview(flags)
+    except (SpecdialError, ImportError):
+        raise
+    except Exception as error:
+        for name, plainer in missing.items():
+            if name in str(error):
+                raise plainer from error
+        reason = str(error) or f"SGLang stops with {error!r}"
+        raise (UncheckedError if _is_outage(error) else SpecdialError)(reason) from error
+
+
+def _is_outage(error: BaseException | None) -> bool:
+    """Whether the network is behind it. transformers words the Hub's errors anew."""
+    from huggingface_hub.errors import LocalEntryNotFoundError
+
+    outages = (ConnectionError, TimeoutError, LocalEntryNotFoundError)
+    return error is not None and (isinstance(error, outages) or _is_outage(error.__cause__))
+
+
+def _check_own_flags(given: dict[str, Any]) -> None:
+    """For a launch that may have stopped before SGLang passed its flags on to specdial."""
+    from specdial.releases.common import launch
+
+    unknown = ("speculative_num_steps", "speculative_num_draft_tokens", "speculative_eagle_topk")
+    args = SimpleNamespace(**given | dict.fromkeys(unknown))
+    for field in (*FIELDS, STATE, "speculative_algorithm"):
+        setattr(args, field, None if given.get(field) is None else str(given[field]))
+    args.pp_size = whole_number(str(given.get("pp_size")), 1) or 1
+    if launch.uses_switch(args) and not given.get("speculative_config"):
+        check_all(lambda: launch.read_settings(args), lambda: launch.refuse_unsupported(args))
+
+
+def _check_preview(report: dict[str, Any], preview: Any) -> None:
+    from specdial.releases.common import forecast
+    from specdial.releases.common.attach import require_known
+    from specdial.releases.common.launch import read_settings, translation, uses_switch
+    from specdial.runtime.upkeep.choice import VERIFY, choose
+
+    args = preview.args
+    report["max_running_requests"] = args.max_running_requests
+    if args.speculative_config is not None:
+        launch = releases.load(report["release"], "launch")
+        became = translation(preview.server_args, launch.from_modelscope)
+        report["speculative_config"] = {
+            key: getattr(became, key) for key in ("method", "detected_from", "flags", "warnings")
+        }
+    for config in filter(None, (preview.target, preview.draft)):
+        folder = Path(config.model_path)
+        needs_weights = folder.is_dir() and args.load_format == "auto"
+        if needs_weights and not any(any(folder.glob(pattern)) for pattern in WEIGHTS):
+            reason = f"{folder} holds no weights. Download them, or correct the path."
+            _note(report, SpecdialError(reason))
+    if preview.worker is None:
+        return
+    _check_draft(report, preview)
+    report.update(worker=preview.worker, worker_reason=preview.why)
+    report["differences"] = differences(report["release"], args, uses_switch(args))
+    if not uses_switch(args):
+        return
+
+    settings = read_settings(args)
+    facts = forecast.facts(preview)
+    adapter = RELEASES[report["release"]].adapter
+    require_known(preview.worker, facts.method.drivers.get(adapter, {}))
+    choice = choose(facts)
+    costs = [*UPKEEP[choice.upkeep][1], *preview.costs]
+    if choice.off_step == VERIFY:
+        costs.append(f"{ONE_NODE}, because {choice.off_step_reason}")
+    if cost := forecast.graph_cost(preview):
+        report["graphs"] = _graphs(cost)
+        report["max_running_requests"] = cost.max_running_requests
+    report.update(
+        threshold=settings.values()[THRESHOLD],
+        schedule=settings.values()[SCHEDULE],
+        draft_upkeep=choice.upkeep,
+        draft_upkeep_reason=choice.upkeep_reason,
+        off_step=choice.off_step,
+        costs_while_off=costs,
+    )
+
+
+def _graphs(cost: Any) -> dict[str, Any]:
+    return {
+        "count": cost.memory.graphs,
+        "batch_sizes": {str(depth): sizes for depth, sizes in cost.sizes.items()},
+        "reserved_bytes": cost.memory.total,
+        "kv_tokens": cost.kv_tokens,
+        "kv_share": cost.kv_share and round(cost.kv_share, 4),
+    }
+
+
+def _check_draft(report: dict[str, Any], preview: Any) -> None:
+    """What the start-up check lets pass, or is not asked about for want of our flags."""
+    from specdial.releases.common.drafts import verdict
+
+    if found := verdict(report["release"], preview.args, preview.target):
+        report["draft_findings"] = found.findings
+        if any(finding["severity"] == "crash" for finding in found.findings):
+            _note(report, SpecdialError(found.text))
+        elif not found.findings and (found.warns or found.stops):
+            _note(report, UncheckedError(found.text))
+
+
+def _graph_rows(graphs: dict[str, Any]) -> list[tuple[str, str]]:
+    rows = [("Graphs", f"{graphs['count']} in all, the draft's included")]
+    for depth, sizes in graphs["batch_sizes"].items():
+        name = "off" if depth == "0" else f"depth {depth}"
+        rows += [("", f"{name}: {len(sizes)} batch sizes, up to {sizes[-1]} requests")]
+    memory = f"{graphs['reserved_bytes'] / 2**20:,.0f} MiB on each rank, beyond stock speculation's"
+    rows += [("Graph memory", memory)]
+    kept = "its size could not be worked out, so the server may plan otherwise"
+    if graphs["kv_share"]:
+        kept = f"it keeps {graphs['kv_share']:.1%}"
+    return [*rows, ("KV cache", f"about {graphs['kv_tokens']:,} tokens of KV cache go; {kept}")]
+
+
+def _listed(label: str, texts: list[str]) -> list[tuple[str, str]]:
+    return [("" if index else label, text) for index, text in enumerate(texts)]
+
+
+def _text(report: dict[str, Any], with_flags: bool) -> str:
+    rows = []
+    if report["sglang"]:
+        series = f" (series {report['release']})" if report["release"] else ""
+        rows += [("SGLang", "{version} in {sglang}".format(**report))]
+        rows += [("Patches", report["patches"] + series)]
+    if gpu := report["gpu"]:
+        size = f"{gpu['mebibytes'] / 1024:.0f} GiB"
+        rows += [("GPU", f"{gpu['name']} with {size}, {GPU_SOURCES[gpu['source']]}")]
+    if became := report["speculative_config"]:
+        why = f", from {became['detected_from']}" if became["detected_from"] else ""
+        rows += [("Method", became["method"] + why), ("As flags", shlex.join(became["flags"]))]
+        rows += [("Warning", warning) for warning in became["warnings"]]
+    if report["worker"]:
+        rows += [("Worker", "{worker}, because {worker_reason}".format(**report))]
+    if cap := report["max_running_requests"]:
+        rows += [("Requests", f"at most {cap:,} at once")]
+    if report["draft_upkeep"]:
+        upkeep = UPKEEP[report["draft_upkeep"]][0].format(report["draft_upkeep_reason"])
+        rule = "schedule" if report["schedule"] else "threshold"
+        rows += [(rule.title(), report[rule]), ("Draft while off", upkeep)]
+        rows += _listed("Still costs", report["costs_while_off"])
+        rows += _graph_rows(report["graphs"]) if report["graphs"] else []
+    elif with_flags and report["ok"]:
+        rows += [("Switch", f"not in use; add {flag(THRESHOLD)}")]
+    rows += _listed("Unlike plain", report["differences"])
+    for finding in report["draft_findings"] if not report["refused"] else ():
+        rows += [("Draft", "{severity} {code}: {problem} {effect} {fix}".format(**finding))]
+    rows += [("Refused", reason) for reason in report["refused"]]
+    rows += [("Not checked", reason) for reason in report["unchecked"]]
+    verdict = VERDICTS[report["ok"]]
+    if report["ok"] and not with_flags:
+        verdict = "Add server flags to check them too."
+    lines = [tables.row(COLUMNS, row, gap=1) for row in rows]
+    return "\n".join([*lines, verdict])

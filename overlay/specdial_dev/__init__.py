@@ -1,0 +1,1 @@
+"""What only specdial's developers use. It is not in the wheel."""

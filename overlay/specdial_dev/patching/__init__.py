@@ -1,0 +1,1 @@
+"""Regenerates a series of patches from an edited SGLang."""
