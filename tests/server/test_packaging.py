@@ -97,12 +97,17 @@ def test_install_patch_and_serve(tiny, clone, source, tmp_path, monkeypatch):
         call(*pip, "wheel", "--no-deps", clone, cwd=tmp_path)
         (requirement,) = tmp_path.glob("specdial-*.whl")
         patches = {f"specdial/{p.relative_to(REPO)}" for p in REPO.glob("patches/*/*")}
-        assert patches <= set(zipfile.ZipFile(requirement).namelist())
+        packed = set(zipfile.ZipFile(requirement).namelist())
+        assert patches <= packed
+        assert not [name for name in packed if "specdial_dev" in name]
     installed = call(*pip, "install", requirement, cwd=tmp_path).strip().splitlines()[-1]
     assert installed.split()[2:] == [f"specdial-{version_of(programs)}"]
     assert version_of(programs).endswith(trees.git(clone, "rev-parse", "HEAD")[:7])
     assert str(tmp_path / "venv") in call(programs / "specdial", "apply-patches", cwd=tmp_path)
     call(programs / "specdial", "apply-patches", "--check", cwd=tmp_path)
+    command = [programs / "specdial", "refresh-patches"]
+    refreshed = subprocess.run(command, capture_output=True, text=True)
+    assert (refreshed.returncode, "needs a clone" in refreshed.stderr) == (1, True)
 
     flags, variables = tiny.flags("chain")
     launch = ([*CPU_FLAGS, *flags], {**CPU_ENVIRONMENT, **variables})

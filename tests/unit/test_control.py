@@ -185,4 +185,5 @@ def test_control_imports_nothing_heavy_and_nothing_of_ours():
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "specdial.control.policy" in modules
     assert not {"torch", "sglang"} & set(modules)
-    assert {m.split(".")[1] for m in modules if m.startswith("specdial.")} == {"control"}
+    ours = {"control", "numbers", "quoting"}
+    assert {m.split(".")[1] for m in modules if m.startswith("specdial.")} == ours

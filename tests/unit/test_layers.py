@@ -1,7 +1,7 @@
 """Which parts of the overlay may import which, and what each release and method must have."""
 
 import ast
-import graphlib
+import functools
 import re
 import subprocess
 import sys
@@ -11,43 +11,91 @@ from specdial.catalog.supported import LOADERS, RELEASES
 from support import NEWEST, REPO
 
 PACKAGE = REPO / "overlay/specdial"
-# A part imports only from the rows above its own, and from its own row without a cycle.
-LAYERS = [
-    {"errors", "control", "version"},
-    {"methods", "supported", "wrapping", "textfiles", "patching", "cpu", "drafts"},
-    {"answers", "arrivals", "runtime", "vllm_config"},
-    {"releases", "hooks"},
-]
-TOOLS = {"bench", "bundle", "cli", "doctor", "gpucheck", "harness", "simulation", "tables"}
-TOOLS |= {"gpus", "launch_line", "model_names", "operating"}
+OPEN_TO_ALL = {"errors", "numbers", "quoting", "tables", "version", "wrapping"}
+ROLES = "runtime/base"
+FOR_A_SERVER = {"catalog", "control", "cpu", "drafts", "files", "patching", "runtime"}
+FOR_A_SERVER |= {"vllm_config", "__init__"}
+# A file follows the longest entry that its path starts with. It may import from that entry too.
+MAY_IMPORT = {
+    **{name: set() for name in OPEN_TO_ALL},
+    "catalog": set(),
+    "patching": {"catalog"},
+    "control": {"catalog"},
+    "files": set(),
+    "drafts": {"catalog", "files", "patching"},
+    "vllm_config": {"catalog", "control", "files", "drafts"},
+    "runtime": {"catalog", "control"},
+    "runtime/graphs": {ROLES, "control"},
+    "runtime/upkeep": {ROLES, "catalog", "control", "runtime/graphs"},
+    # Penalties say what their buffers cost, in the terms of the graphs' reserve.
+    "runtime/requests": {ROLES, "catalog", "control", "runtime/graphs"},
+    "runtime/reports": {ROLES, "control"},
+    # The self-check compares what each way of upkeep leaves in the draft.
+    "runtime/selfcheck": {ROLES, "control", "runtime/upkeep"},
+    "runtime/weights": {ROLES, "catalog", "control"},
+    "cpu": set(),
+    "releases": FOR_A_SERVER,
+    "operating": {"control"},
+    "tools": {*FOR_A_SERVER, "releases", "operating"},
+    "hooks": {*FOR_A_SERVER, "releases"},
+    "__init__": {"operating"},
+    "cli": {"__init__"},  # It loads a command by its name.
+    "__main__": {"cli"},
+}
 
 
-def imports_by_part():
-    found = {}
-    for path in PACKAGE.rglob("*.py"):
-        part = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
+@functools.cache
+def imports_by_file():
+    """Of both packages, by module. Imports inside functions and under TYPE_CHECKING count."""
+    paths = {
+        ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts): path
+        for path in PACKAGE.parent.rglob("*.py")
+    }
+    found = {module: set() for module in paths}
+    for module, path in paths.items():
         for node in ast.walk(ast.parse(path.read_text())):
             names = []
             if isinstance(node, ast.ImportFrom):
+                assert not node.level, f"{module} has a relative import"
                 names = [f"{node.module}.{each.name}" for each in node.names]
             elif isinstance(node, ast.Import):
                 names = [each.name for each in node.names]
-            ours = {name.split(".")[1] for name in names if name.startswith("specdial.")}
-            found.setdefault(part, set()).update(ours - {part})
+            for name in names:
+                holder = name.rpartition(".")[0]
+                guesses = (name, f"{name}.__init__", holder, f"{holder}.__init__")
+                found[module].update([each for each in guesses if each in paths][:1])
     return found
 
 
-def test_no_parts_import_each_other():
-    graphlib.TopologicalSorter(imports_by_part()).prepare()
+def imports_in_the_wheel():
+    """Pairs of paths like `runtime/base`: a file, and one that it imports."""
+    return [
+        tuple(each.removeprefix("specdial.").replace(".", "/") for each in (module, name))
+        for module, names in imports_by_file().items()
+        for name in sorted(names)
+        if module.startswith("specdial.")
+    ]
 
 
-def test_what_a_server_runs_imports_no_higher_layer_and_no_tool():
-    imports, allowed = imports_by_part(), set()
-    for layer in LAYERS:
-        allowed |= layer
-        for part in layer:
-            assert imports[part] <= allowed, part
-    assert set(imports) == allowed | TOOLS | {"training", "__init__", "__main__"}
+def within(path, entries):
+    return [entry for entry in entries if f"{path}/".startswith(f"{entry}/")]
+
+
+def test_each_file_imports_only_what_its_folder_may():
+    def may(path, imported):
+        entry = max(within(path, MAY_IMPORT), key=len)
+        return within(imported, {entry, *OPEN_TO_ALL, *MAY_IMPORT[entry]})
+
+    assert {path.stem for path in PACKAGE.glob("[a-z]*")} <= MAY_IMPORT.keys()
+    assert [pair for pair in imports_in_the_wheel() if not may(*pair)] == []
+
+
+def test_no_adapter_imports_another_and_what_they_share_imports_none():
+    adapters = {f"releases/{release.adapter}" for release in RELEASES.values()}
+    bound = {*adapters, "releases/common"}
+    pairs = [(a, b) for a, b in imports_in_the_wheel() if within(a, bound) and within(b, adapters)]
+    assert pairs
+    assert [(a, b) for a, b in pairs if within(a, adapters) != within(b, adapters)] == []
 
 
 def test_the_records_need_neither_torch_nor_sglang():

@@ -217,7 +217,7 @@ def test_no_text_is_taken_for_another_encoding(tmp_path_factory, text, encoding)
     assert read_text(path) == text
 
 
-def test_reading_files_needs_neither_the_harness_nor_rich():
+def test_reading_files_needs_neither_the_client_nor_rich():
     code = (
         "import sys, specdial.vllm_config.translate, specdial.drafts.texts,"
         "specdial.tools.simulation.traces, specdial.tools.simulation.measured,"
@@ -227,4 +227,4 @@ def test_reading_files_needs_neither_the_harness_nor_rich():
     command = [sys.executable, "-c", code]
     modules = subprocess.check_output(command, text=True, cwd=REPO / "overlay").split()
     assert "specdial.files" in modules
-    assert not {"specdial.harness", "rich"} & set(modules)
+    assert not {"specdial.operating.client", "rich"} & set(modules)
