@@ -10,6 +10,7 @@ import pytest
 
 import specdial
 from specdial import cli
+from support import manual
 from support.runs import ALWAYS, THRESHOLD, prompts, run, wave
 
 SERVER_FLAGS = """
@@ -73,6 +74,15 @@ def test_python_has_its_functions():
     assert all(callable(getattr(specdial, name)) for name in FUNCTIONS.split())
 
 
+@pytest.mark.once
+def test_the_manual_has_each_flag_option_and_function():
+    text = "\n".join(page.read_text() for page in manual.PAGES if page.name != "CHANGELOG.md")
+    words = re.findall(r"[\w-]+", text)
+    assert not lacking(SERVER_FLAGS, words, "--speculative-")
+    assert not lacking(" ".join(COMMANDS.values()), words, "--")
+    assert not lacking(FUNCTIONS, words)
+
+
 def test_the_server_takes_its_flags():
     from sglang.srt.server_args import ServerArgs
 
@@ -86,6 +96,7 @@ def test_a_server_shows_its_status_fields_and_metrics(tiny):
     for threshold in (0, ALWAYS, THRESHOLD):  # An estimate is shown once both modes are timed.
         run(server, wave(prompts(5)), threshold)
     assert not lacking(STATUS_FIELDS, server.status())
+    assert manual.names("docs/operating.md", "Field") == set(server.status())
     shown = dict(re.findall(r"^sglang:specdial_(\w+)\{(.*)\}", server.call("/metrics"), re.M))
     assert not lacking(" ".join(METRICS), shown)
     for name, labels in METRICS.items():

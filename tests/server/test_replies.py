@@ -53,7 +53,7 @@ def ask(server, cases, **more):
 
 
 def rejected_under_speculation(worker):
-    """As docs/answers.md lists them."""
+    """As docs/support.md lists them."""
     masks = set() if worker in fleet.BLOCKS else {"return_sampling_mask"}
     positions = {"token_indices_to_pool", "score_extraction_token"}
     return {

@@ -103,7 +103,7 @@ def test_the_learnt_schedule_decides_as_auto_does(ceiling, requests, acceptance)
 @pytest.mark.parametrize("load", LOADS)
 def test_auto_comes_near_the_oracle(name, load, request):
     if (name, load) == ("mixture-of-experts", "bursty"):
-        reason = "this goal is missed, as docs/auto.md says"
+        reason = "auto has 0.967 here, as docs/benchmarks.md says"
         request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError, strict=True))
     profile = PROFILES[name]
     outcomes = [

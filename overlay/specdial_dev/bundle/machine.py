@@ -9,7 +9,7 @@ from pathlib import Path
 
 from specdial.errors import SpecdialError
 
-# What the bundle was rehearsed with, as in docs/gpu.md.
+# What the bundle was rehearsed with, as in docs/tools.md.
 REHEARSED = {"torch": "2.11.0", "triton": "3.6.0", "transformers": "5.17.0"}
 TOOLKIT = Path("/usr/local/cuda")
 

@@ -1,6 +1,6 @@
 """Writes gpu-check, patched SGLang and the wheels that it needs into one archive.
 
-On a GPU machine with no network, `python3 ARCHIVE` runs it. See docs/gpu.md.
+On a GPU machine with no network, `python3 ARCHIVE` runs it. See docs/tools.md.
 """
 
 import argparse

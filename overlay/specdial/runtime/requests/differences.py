@@ -1,4 +1,4 @@
-"""What a speculating server does unlike a plain one, at every load. docs/answers.md explains it."""
+"""What a speculating server does unlike a plain one, at every load. docs/support.md explains it."""
 
 from typing import Any
 
