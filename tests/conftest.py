@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -11,6 +12,7 @@ settings.load_profile("seeded")
 TESTS = Path(__file__).parent
 os.environ["PYTHONPATH"] = os.pathsep.join([str(TESTS), str(TESTS.parent / "overlay")])
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+gc.set_threshold(100_000)  # or the imports of transformers and SGLang spend seconds collecting
 pytest.register_assert_rewrite("support.runs", "support.sessions", "support.wide_soak")
 
 FOLDER_MARKS = {"server": "server", "unit": "once"}
