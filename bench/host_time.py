@@ -97,9 +97,9 @@ class Ledger:
         steps, self.steps = self.steps, []
         return {**stock(switch), "steps": steps, "operations": self.operations}
 
-    def count_once(self, stock: Any, filler: Any, *args: Any) -> Any:
+    def count_once(self, stock: Any, filling: Any, *args: Any) -> Any:
         if self.operations or not self.steps:
-            return stock(filler, *args)
+            return stock(filling, *args)
         from torch.utils._python_dispatch import TorchDispatchMode
 
         counts = self.operations
@@ -110,7 +110,7 @@ class Ledger:
                 return op(*args, **(kw or {}))
 
         with Counting():
-            return stock(filler, *args)
+            return stock(filling, *args)
 
 
 def serve() -> None:
@@ -138,7 +138,7 @@ def serve() -> None:
 
     wrapping.wrap = timed_wrap
     from specdial.control.switch import Switch
-    from specdial.runtime.upkeep.parking import Filler
+    from specdial.runtime.upkeep.ways import Filling
 
     for package, account, classes in (
         ("sglang.srt", "sglang", SGLANGS),
@@ -158,8 +158,8 @@ def serve() -> None:
 
     wrapping.on_import("sglang.srt.managers.scheduler")(watch_steps)
     wrap(Switch, "status", ledger.report)
-    wrap(Filler, "write", ledger.count_once)
-    wrapping.replace(Filler, write=ledger.charged("fill", Filler.write))
+    wrap(Filling, "write", ledger.count_once)
+    wrapping.replace(Filling, write=ledger.charged("fill", Filling.write))
     multiprocessing.set_start_method("fork")
     wrapping.replace(multiprocessing, set_start_method=lambda *_, **__: None)
     runpy.run_module("sglang.launch_server", run_name="__main__")

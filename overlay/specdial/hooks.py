@@ -1,12 +1,20 @@
-"""What the patches call. Each passes the release that its series was written for."""
+"""What the patches call. Each passes the release that its series was written for.
+
+A server starts in four phases. The last three are in releases/startup.py.
+
+1. `configure` and `review` check and complete the arguments, in the launching process.
+2. `prepare` plans the graphs and their memory, in each scheduler, before it has workers.
+3. `attach` builds the switch, the driver and the step loop, once the weights are loaded.
+4. `self_check` proves each kind of step, before the first request.
+"""
 
 from pathlib import Path
 from typing import Any
 
-from specdial import releases
 from specdial.errors import check_all
 from specdial.patching.patcher import require_applied
 from specdial.patching.tree import Tree
+from specdial.releases import adapters
 from specdial.runtime.requests import accept_rates, opt_out, scoring
 from specdial.runtime.requests.streams import token_by_token
 from specdial.wrapping import on_import, replace, wrap
@@ -14,7 +22,7 @@ from specdial.wrapping import on_import, replace, wrap
 
 def use_cpu(release: str) -> None:
     """First thing in `import sglang`, when SPECDIAL_CPU=1."""
-    releases.load(release, "cpu").install()
+    adapters.cpu_installer(release)()
 
 
 def respell(words: list[str]) -> list[str]:
@@ -26,7 +34,7 @@ def respell(words: list[str]) -> list[str]:
 
 def translate(release: str, server_args: Any) -> None:
     """Before the server's arguments are resolved, if --speculative-config is set."""
-    releases.load(release, "launch").translate(server_args)
+    adapters.launch(release).translate(server_args)
 
 
 def configure(release: str, server_args: Any) -> None:
@@ -37,7 +45,7 @@ def configure(release: str, server_args: Any) -> None:
     from specdial.releases.common.launch import require_release
 
     require_applied(Tree(Path(sglang.__file__).parent), release)
-    launch = releases.load(release, "launch")
+    launch = adapters.launch(release)
     args, target = launch.with_target(server_args)
     check_all(
         lambda: launch.configure(server_args),
@@ -58,7 +66,7 @@ def recount(meta_info: dict[str, Any]) -> None:
 
 def review(release: str, server_args: Any) -> None:
     """Once the arguments are resolved, if the switch is in use: SGLang turns things on late."""
-    releases.load(release, "launch").review(server_args)
+    adapters.launch(release).review(server_args)
 
 
 def receive(manager: Any) -> None:
@@ -78,4 +86,6 @@ def receive(manager: Any) -> None:
 
 def prepare(release: str, scheduler: Any) -> Any:
     """In each scheduler, before its workers exist. Call `attach()` on the result once they do."""
-    return releases.load(release, "attach").Attachment(release, scheduler)
+    from specdial.releases.startup import Attachment
+
+    return Attachment(release, scheduler)

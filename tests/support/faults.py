@@ -1,13 +1,14 @@
 """Ways to break the switch on purpose. Each runs before a server starts."""
 
 import copy
+import importlib
 import sys
 
 import torch
 
-from specdial import releases
 from specdial.catalog import methods
 from specdial.catalog.supported import RELEASES
+from specdial.runtime.step_loop import StepLoop
 from specdial.runtime.upkeep import coverage, fill, forward_fill, parking
 from specdial.wrapping import on_import, swapped, wrap
 from support import HAS_V1, RELEASE, REPO, late_faults
@@ -19,7 +20,13 @@ UNFORESEEABLE += ("refused_decode", "wrong_index_keys")
 
 
 def adapter(module):
-    return releases.load(RELEASE, module)
+    return importlib.import_module(f"specdial.releases.{RELEASES[RELEASE].adapter}.{module}")
+
+
+def around_attaching(attach):
+    from specdial.releases.startup import Attachment
+
+    wrap(Attachment, "attach", attach)
 
 
 def after_attaching(change):
@@ -27,7 +34,7 @@ def after_attaching(change):
         stock(attachment)
         change(attachment)
 
-    wrap(adapter("attach").Attachment, "attach", attach)
+    around_attaching(attach)
 
 
 def skipped_fill():
@@ -76,10 +83,10 @@ def cut_too_early():
 def nothing_proved():
     from specdial.releases.common import selfcheck
 
-    def prove(attached):
+    def prove(checker):
         raise selfcheck.CannotCheck("a test says so")
 
-    selfcheck._prove = prove
+    selfcheck.Checker._prove = prove
 
 
 def by_blocks():
@@ -94,7 +101,7 @@ def by_blocks():
         assert kwargs.get("block_verification"), "it verifies token by token"
         return stock(**kwargs)
 
-    wrap(adapter("attach").Attachment, "attach_steps", attach)
+    around_attaching(attach)
     on_import("sglang.srt.speculative.eagle_utils")(
         lambda module: wrap(module, "chain_speculative_sampling_triton", accept)
     )
@@ -130,7 +137,7 @@ def kv_scales():
                 layer.k_scale_float, layer.v_scale_float = 0.25, 2.0
         stock(filler, *args)
 
-    wrap(parking.Filler, "start_upkeep", scale)
+    wrap(parking.BaseDraft, "start_upkeep", scale)
 
 
 def miswritten_fill():
@@ -203,12 +210,12 @@ def wrong_fill(right, mistake):
 def length_off_by_one():
     """After an off step, a request's next step starts one position early."""
 
-    def shorten(stock, attachment, run_batch, batch, *args, **kwargs):
-        if not attachment.switch.decision.depth and batch.forward_mode.is_decode():
+    def shorten(stock, loop, run_batch, batch, *args, **kwargs):
+        if not loop.switch.decision.depth and batch.forward_mode.is_decode():
             batch.seq_lens, batch.seq_lens_cpu = batch.seq_lens - 1, batch.seq_lens_cpu - 1
-        return stock(attachment, run_batch, batch, *args, **kwargs)
+        return stock(loop, run_batch, batch, *args, **kwargs)
 
-    wrap(adapter("attach").Attachment, "_run_batch", shorten)
+    wrap(StepLoop, "_run_batch", shorten)
 
 
 def _at_depth(depth, around_forward):
@@ -216,7 +223,7 @@ def _at_depth(depth, around_forward):
 
     def change(attached):
         def forward(stock, batch, *args, **kwargs):
-            if attached.step.depth == depth and not attached.step.prefill:
+            if attached.loop.step.depth == depth and not attached.loop.step.prefill:
                 return around_forward(attached, stock, batch, *args, **kwargs)
             return stock(batch, *args, **kwargs)
 
@@ -230,8 +237,10 @@ def state_at_full_stride(depth=2):
 
     def forward(attached, stock, batch, *args, **kwargs):
         result = stock(batch, *args, **kwargs)
-        slots, full = batch.out_cache_loc, attached.widths[attached.switch.full_depth]
-        rows = torch.arange(batch.batch_size)[:, None] * full + torch.arange(attached.widths[depth])
+        slots, full = batch.out_cache_loc, attached.budget.plan.widths[attached.switch.full_depth]
+        rows = torch.arange(batch.batch_size)[:, None] * full + torch.arange(
+            attached.budget.plan.widths[depth]
+        )
         pool = attached.scheduler.tp_worker.model_runner.token_to_kv_pool
         for cache in pool.get_kv_buffer(0):
             cache[slots] = cache[slots[rows.flatten() % len(slots)]]
@@ -311,8 +320,8 @@ def rank_decides_alone():
         assert len(set(depths)) == 1, f"the ranks chose depths {sorted(depths)}"
         return step
 
-    adapter("attach").Attachment.share_load = lambda *args: None
-    after_attaching(lambda attached: wrap(attached, "_decide", decide))
+    adapter("wiring").Wiring.has_dp_attention = property(lambda _: False, lambda *_: None)
+    after_attaching(lambda attached: wrap(attached.loop, "_decide", decide))
 
 
 def forced_retraction(interval=23):
@@ -340,7 +349,7 @@ def told_of_deterministic_inference():
         with swapped(attachment.scheduler.server_args, enable_deterministic_inference=True):
             stock(attachment)
 
-    wrap(adapter("attach").Attachment, "attach", attach)
+    around_attaching(attach)
 
 
 def transfers_on_loopback():

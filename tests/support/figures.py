@@ -2,7 +2,7 @@
 
 
 def widths_of(probe):
-    return dict(probe.attached.widths)
+    return dict(probe.attached.budget.plan.widths)
 
 
 def seconds_in_the_savings(probe):

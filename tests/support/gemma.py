@@ -164,7 +164,7 @@ def lose_states(probe, lose):
 def graph_sizes(probe):
     """The batch sizes of the assistant's graphs, by depth."""
     driver, sizes = probe.attached.driver, {}
-    for depth in probe.attached.widths.keys() - {0}:
+    for depth in probe.attached.budget.plan.widths.keys() - {0}:
         with driver.depths.at(depth):
             sizes[depth] = driver.draft.worker.cuda_graph_runner.capture_bs
     return sizes

@@ -16,7 +16,7 @@ reserving = imported("specdial.releases.common.reserve")
 
 def _buffer_bytes(probe):
     attached = probe.attached
-    return reserving.measure(attached.driver.depths), attached.graph_cost.memory.buffers
+    return reserving.measure(attached.driver.depths), attached.budget.cost.memory.buffers
 
 
 def _buffer_bytes_without_wrappers(probe):
@@ -29,7 +29,9 @@ def _buffer_bytes_without_wrappers(probe):
     with swapped(footprint, _storages=storages):
         measured = reserving.measure(attached.driver.depths)
     with swapped(backend_memory, WRAPPER=0):
-        return measured, memory.estimate(attached.graphs, attached.capture.setup).buffers
+        return measured, memory.estimate(
+            attached.budget.plan, attached.budget.capture.setup
+        ).buffers
 
 
 def _shared_bytes(probe):
@@ -37,15 +39,15 @@ def _shared_bytes(probe):
     if HAS_V1:
         return 0, 0
     attached, depths = probe.attached, probe.attached.driver.depths
-    reached = {each.data_ptr(): 0 for each in attached.tables.memory.values()}
+    reached = {each.data_ptr(): 0 for each in attached.wiring.tables.memory.values()}
     owners = [*map(vars, depths.stock_owners), *(new for v in depths.built for _, new in v.changes)]
     backends = [each for owner in owners for name, each in owner.items() if "attn_backend" in name]
     for view in footprint.tensors(backends):
         if (address := view.untyped_storage().data_ptr()) in reached:
             end = view.storage_offset() * view.itemsize + view.nbytes
             reached[address] = max(reached[address], end)
-    setup = attached.capture.setup
-    planned = memory.shared_tables(attached.graphs, setup, setup.target.context)
+    setup = attached.budget.capture.setup
+    planned = memory.shared_tables(attached.budget.plan, setup, setup.target.context)
     return sum(reached.values()), sum(planned.values())
 
 
@@ -60,14 +62,14 @@ def assert_reserve_fits(server):
 
 
 def reserve(probe):
-    cost = probe.attached.graph_cost
+    cost = probe.attached.budget.cost
     return cost.memory.total, cost.kv_tokens
 
 
 def page_tables(probe):
     """By depth, the address of the table that the target's graphs read."""
     attached, found = probe.attached, {}
-    for depth in attached.widths:
+    for depth in attached.budget.plan.widths:
         with attached.driver.depths.at(depth):
             backend = attached.driver.depths.target.attn_backend
         buffers = backend.target_verify_metadata if depth else backend.decode_cuda_graph_metadata
@@ -79,7 +81,7 @@ def watch_draft_passes(probe):
     """Notes the mode of each pass that the draft makes outside a graph."""
 
     def forward(stock, batch, *args, **kwargs):
-        if not probe.attached.step.prefill:
+        if not probe.attached.loop.step.prefill:
             probe.eager_modes.add(batch.forward_mode.name)
         return stock(batch, *args, **kwargs)
 
@@ -131,7 +133,7 @@ def tuning_requests(probe):
 def draft_widths(probe):
     """By depth, the width that the draft runner's own attention backend was built for."""
     attached, widths = probe.attached, {}
-    for depth in attached.widths.keys() - {0}:
+    for depth in attached.budget.plan.widths.keys() - {0}:
         with attached.driver.depths.at(depth):
             widths[depth] = attached.driver.draft.runner.attn_backend.speculative_num_draft_tokens
     return widths

@@ -20,7 +20,7 @@ def check_weakly_first():
             print(f"a weaker check drops {stock(attached).dropped}", flush=True)
         return stock(attached)
 
-    wrap(adapter, "_prove", prove)
+    wrap(adapter.Checker, "_prove", prove)
 
 
 def no_window(attached, stock, batch, *args, **kwargs):

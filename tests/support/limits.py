@@ -7,7 +7,8 @@ from types import SimpleNamespace
 
 import torch
 
-from specdial import hooks, releases
+from specdial import hooks
+from specdial.releases import adapters
 from specdial.wrapping import swapped, wrap
 from support import HAS_V1, RELEASE
 from support.forked import call_in_fork
@@ -18,7 +19,7 @@ def _prepared(read, flags, variables):
     # A model may have imported a reader by name before the hooks are in place.
     if not HAS_V1:
         importlib.import_module("sglang.srt.models.dspark")
-    preview = releases.load(RELEASE, "launch").preview(["--device", "cpu", *map(str, flags)])
+    preview = adapters.launch(RELEASE).preview(["--device", "cpu", *map(str, flags)])
     if preview.args.speculative_disable_batch_threshold is not None:
         scheduler = SimpleNamespace(server_args=preview.server_args, init_all_cuda_graphs=print)
         hooks.prepare(RELEASE, scheduler)

@@ -23,7 +23,7 @@ def install(folder, foreseeable=True):
     def start(stock, scheduler, *args, **kwargs):
         stock(scheduler, *args, **kwargs)
         if scheduler.specdial and foreseeable:
-            second_opinion.assert_foresaw_status(folder, scheduler.specdial.switch.status())
+            second_opinion.assert_foresaw_status(folder, scheduler.specdial.status())
         probe = Probe(scheduler)
         rank = torch.distributed.get_rank()
         listener = Listener(f"{folder}/probe-{rank}")
@@ -160,7 +160,7 @@ class Probe:
 
     def status(self):
         """0.5.9 does not answer /server_info before its first request."""
-        return self.attached.switch.status()
+        return self.attached.status()
 
     def cached_slots(self):
         return self.scheduler.tree_cache.evictable_size()
@@ -182,7 +182,8 @@ class Probe:
     def graphs(self):
         """The batch sizes of the target's graphs, by depth."""
         runners = {
-            d: faults.of_target(self.attached, d, faults.GRAPH_RUNNER) for d in self.attached.widths
+            d: faults.of_target(self.attached, d, faults.GRAPH_RUNNER)
+            for d in self.attached.budget.plan.widths
         }
         return {depth: runner.capture_bs for depth, runner in runners.items()}
 
@@ -222,8 +223,8 @@ class Probe:
         return states
 
     def fill_form(self):
-        keeper = self.attached.driver.draft.keeper
-        return type(getattr(keeper, "fill", keeper)).__name__
+        upkeep = self.attached.driver.draft.upkeep
+        return type(getattr(upkeep, "fill", upkeep)).__name__
 
     def count_operations(self):
         """From now on, each step notes its torch operations outside graphs, views aside."""
@@ -245,4 +246,4 @@ class Probe:
 
     def check_fill(self, mistake):
         draft = self.attached.driver.draft
-        return draft.check(faults.wrong_fill(draft.keeper.fill, mistake))
+        return draft.check(faults.wrong_fill(draft.upkeep.fill, mistake))

@@ -24,6 +24,7 @@ from specdial.control.switch import Load, Switch
 from specdial.tools.simulation.engine import World, recovery_steps, simulate
 from specdial.tools.simulation.profiles import PROFILES
 from specdial.tools.simulation.traces import LOADS
+from support.live import update
 
 WIDTHS = {0: 1, 1: 2, 2: 3, 3: 4}
 QUICK = ("saturating-773-354", "loses-alone")
@@ -164,7 +165,7 @@ def test_ranks_share_plans_on_the_same_steps_though_only_one_has_metrics(changed
     for step in range(400):
         for switch in ranks:
             if step == changed_at:
-                switch.update({THRESHOLD: "auto"})
+                update(switch, {THRESHOLD: "auto"})
             depth = switch.decode(Load(4, 4))
             if timed and switch.measuring and switch.learner.timed:
                 switch.learner.timings.append(Timing(depth, 4, 256, 0.005))

@@ -16,6 +16,7 @@ from specdial.control.settings import (
 )
 from specdial.control.switch import Load, Switch
 from specdial.runtime import load
+from support.live import update
 
 
 @pytest.mark.parametrize("value", [8, "8", " 8 ", "+8"])
@@ -90,9 +91,9 @@ def test_a_refused_live_change_leaves_the_settings():
         {SCHEDULE: 963},
     ):
         with pytest.raises(SettingsError):
-            switch.update(change)
+            update(switch, change)
     assert switch.settings == Settings(8, resume=4)
-    switch.update({THRESHOLD: 3, RESUME: None})
+    update(switch, {THRESHOLD: 3, RESUME: None})
     assert switch.status()["resume_threshold"] == 3
 
 
@@ -101,7 +102,7 @@ def test_a_refused_live_change_leaves_the_settings():
 def test_a_live_change_keeps_the_mode_between_the_thresholds(change, earlier, depth):
     switch = Switch(Settings(8, resume=2), {0: 1, 3: 4}, graphs=True)
     switch.decode(Load(earlier, earlier))
-    switch.update(change)
+    update(switch, change)
     assert switch.prefill(Load(5, 6)) == (depth > 0)
     assert switch.decode(Load(6, 6)) == depth
     assert switch.decode(Load(2, 2)) == 3
@@ -111,7 +112,7 @@ def test_a_live_change_keeps_the_mode_between_the_thresholds(change, earlier, de
 def test_a_live_change_resumes_once_the_load_is_within_the_new_resume_threshold(resume):
     switch = Switch(Settings(8, resume=2), {0: 1, 3: 4}, graphs=True)
     switch.decode(Load(12, 12))
-    switch.update({RESUME: resume})
+    update(switch, {RESUME: resume})
     assert switch.decode(Load(6, 6)) == 3
 
 

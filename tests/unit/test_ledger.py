@@ -12,6 +12,7 @@ from specdial.control.ledger import ALWAYS_ON, AT_ANY_DEPTH, ONLY_OFF, PLAIN, Le
 from specdial.control.settings import RESUME, SCHEDULE, THRESHOLD, Settings, SettingsError
 from specdial.control.spelling import check_spelling
 from specdial.control.switch import HIDDEN_STATES, Load, Switch
+from support.live import update
 
 WIDTHS = {0: 1, 1: 2, 2: 3, 3: 4}
 
@@ -88,10 +89,10 @@ def test_the_estimate_is_near_the_truth_once_both_modes_have_run():
     never_off = serve(switch, 4, 200)
     assert never_off["seconds_saved_over_plain"] is None
     assert never_off["seconds_saved_over_always_on"] == 0
-    switch.update({THRESHOLD: 0})
+    update(switch, {THRESHOLD: 0})
     off = serve(switch, 4, 200)
     assert off["seconds_saved_over_always_on"] == pytest.approx(200 * (0.013 / 4 - 0.01), rel=0.1)
-    switch.update({THRESHOLD: 8})
+    update(switch, {THRESHOLD: 8})
     on = serve(switch, 4, 200)
     # The steps from before plain decoding was timed count too.
     assert on["seconds_saved_over_plain"] == pytest.approx(400 * (4 * 0.01 - 0.013), rel=0.1)
@@ -118,7 +119,7 @@ def test_a_new_setting_shows_no_step_of_the_old_one():
     switch = Switch(Settings(8), WIDTHS, graphs=False, watched=True)
     serve(switch, 9, 50)
     assert serve(switch, 4, 50)["estimated_gain"] > 1
-    switch.update({THRESHOLD: 0})
+    update(switch, {THRESHOLD: 0})
     status = switch.status()
     assert (status["speculating"], status["depth"], status["requests"]) == (False, 0, 0)
     assert status["estimated_gain"] is None
@@ -136,7 +137,7 @@ def test_steps_that_bench_forced_count_as_no_saving_or_loss():
     for name in ("seconds_saved_over_plain", "seconds_saved_over_always_on"):
         assert after[name] == before[name] != 0
     assert switch.ledger.spent[0, "bench"].steps == switch.ledger.spent[3, "bench"].steps == 100
-    switch.update({THRESHOLD: 8})
+    update(switch, {THRESHOLD: 8})
     assert serve(switch, 4, 50)["seconds_saved_over_plain"] > after["seconds_saved_over_plain"]
 
 
@@ -164,9 +165,9 @@ def test_every_reason_is_given_and_none_outlasts_its_step():
         assert (cause(switch, load, arrears), switch.decision.depth) == (expected, 0)
     switch.change_to(Settings(8), benched=True)
     assert cause(switch, quiet) == "bench"
-    switch.update({SCHEDULE: "4:2"})
+    update(switch, {SCHEDULE: "4:2"})
     assert cause(switch, quiet) == "schedule"
-    switch.update({THRESHOLD: "auto"})
+    update(switch, {THRESHOLD: "auto"})
     assert cause(switch, Load(49, 49)) == "ceiling"
     serve(switch, 2, 300)
     reasons = {reason for _, reason in switch.ledger.spent}
@@ -185,7 +186,7 @@ def test_the_last_step_of_an_answer_does_not_make_the_accept_length():
 def test_a_live_change_logs_the_old_and_the_new_value(caplog):
     switch = Switch(Settings(8, resume=4), WIDTHS, graphs=False, logs=True)
     with caplog.at_level(logging.INFO, "specdial"):
-        switch.update({SCHEDULE: "4:3,16:1"})
+        update(switch, {SCHEDULE: "4:3,16:1"})
     assert caplog.messages == [
         "specdial: the setting changed from threshold 8, resume threshold 4 to schedule 4:3,16:1."
     ]

@@ -18,6 +18,7 @@ from specdial.control.switch import Load, Switch
 from specdial.operating import status as status_command
 from specdial.operating import values
 from support import REPO
+from support.live import update
 
 INFO, CHANGE = "/server_info", "/set_internal_state"
 
@@ -58,7 +59,7 @@ class Replica(ThreadingHTTPServer):
             return 200, {"api_key": "a secret", "internal_states": states}
         try:
             for rank in self.ranks:
-                rank.update(json.loads(body)["server_args"])
+                update(rank, json.loads(body)["server_args"])
         except SettingsError as error:
             return 400, {"object": "error", "message": str(error)}
         return 200, [True] * len(self.ranks)

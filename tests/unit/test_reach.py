@@ -12,6 +12,7 @@ from specdial.control.yields import Tally
 from specdial.runtime import load
 from specdial.tools.simulation.engine import World, simulate
 from specdial.tools.simulation.profiles import PROFILES
+from support.live import update
 
 WIDTHS = {depth: depth + 1 for depth in (0, 1, 2, 3, 5, 7)}
 
@@ -34,7 +35,7 @@ def test_a_depth_stays_within_its_limit_and_the_status_names_it(caplog):
     switch.decode(Load(2, 2))
     assert switch.status()["held_back"] is None
     with pytest.raises(SettingsError, match="Depth 7 can take up to 20 requests"):
-        switch.update({THRESHOLD: 21})
+        update(switch, {THRESHOLD: 21})
 
 
 def test_a_short_step_does_not_go_without_a_graph():

@@ -18,8 +18,7 @@ PLAYERS = {
         *(f"releases/sglang_0_5_23/{name}.py" for name in ("driver", "eagle", "ngram")),
     ],
     "DepthStates": ["releases/sglang_0_5_9/depths.py", "releases/sglang_0_5_23/depths.py"],
-    "Upkeep": ["runtime/upkeep/ways.py", "releases/common/lookup.py"],
-    "DraftUpkeep": ["runtime/upkeep/ways.py"],
+    "Upkeep": ["runtime/upkeep/ways.py", "releases/common/trie.py"],
 }
 
 

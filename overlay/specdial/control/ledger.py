@@ -9,6 +9,8 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from specdial.control.status import Times
+
 # Why a step has its depth. These are the values of the metrics' `reason` label.
 BY_THRESHOLD, BY_SCHEDULE, BY_AUTO, TRIAL = "threshold", "schedule", "auto", "trial"
 CEILING, CATCHING_UP, UNVERIFIED, DECLINED = "ceiling", "catch_up", "unverifiable", "declined"
@@ -104,9 +106,11 @@ class Ledger:
         self._unsettled.clear()
         self._due = self.now() + SETTLE_EVERY
 
-    def status(self) -> dict[str, float | None]:
+    def status(self) -> Times:
         self.settle()
+        plain, always_on = self.savings
         return {
             "decode_seconds": round(sum(spent.seconds for spent in self.spent.values()), 3),
-            **{f"seconds_saved_over_{each.rival}": each.total() for each in self.savings},
+            "seconds_saved_over_plain": plain.total(),
+            "seconds_saved_over_always_on": always_on.total(),
         }

@@ -6,7 +6,7 @@ import math
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 from specdial.control import ledger
 from specdial.control.acceptance import AcceptanceWatch
@@ -16,14 +16,13 @@ from specdial.control.plan import AutoPolicy
 from specdial.control.policy import Decision, FixedPolicy, Policy, SchedulePolicy, ThresholdPolicy
 from specdial.control.reach import ANY_BATCH, Reach
 from specdial.control.settings import (
+    AUTO,
     MAX_BATCH,
-    SCHEDULE,
-    THRESHOLD,
     Settings,
-    SettingsError,
     flag,
     format_schedule,
 )
+from specdial.control.status import Counts, SwitchStatus
 
 logger = logging.getLogger("specdial")
 LOG_EVERY = 5.0  # seconds
@@ -83,7 +82,6 @@ class Switch:
         graphs: bool,
         *,
         counters: Counters | None = None,
-        facts: dict[str, Any] | None = None,
         make_learner: Callable[[Planner], Learner] = Learner,
         logs: bool = False,
         watched: bool = False,
@@ -93,9 +91,9 @@ class Switch:
     ) -> None:
         """`widths` has every depth that can run, with the tokens that it verifies for a request.
 
-        `facts` are the fixed fields of the status. One rank `logs`, and a rank with metrics is
-        `watched`, so it measures its steps under any policy. With a `reach`, each depth has bounds
-        of its own. A threshold speculates at `threshold_depth`, or else at the full depth.
+        One rank `logs`, and a rank with metrics is `watched`, so it measures its steps under any
+        policy. With a `reach`, each depth has bounds of its own. A threshold speculates at
+        `threshold_depth`, or else at the full depth.
         """
         self.widths = widths
         self.full_depth = max(widths)
@@ -113,7 +111,6 @@ class Switch:
         self.drafts_a_block = drafts_a_block
         self.learner = make_learner(Planner(self._learnt, self.ceiling, self.reach, drafts_a_block))
         self.dropped: dict[int, str] = {}  # depths that cannot be used, and what befell each
-        self.facts = {} if facts is None else facts
         self.counters = counters or Counters()
         self.acceptance = AcceptanceWatch()
         self.ledger = ledger.Ledger(self._rivals_time)
@@ -280,36 +277,6 @@ class Switch:
         if self.measuring:
             self.learner.tally.add(depth, accepted_by_request)
 
-    def update(self, changes: Mapping[str, object]) -> None:
-        """Makes a live change, or raises SettingsError and makes none."""
-        self.change_to(self.checked(self.settings.updated(changes)))
-
-    def checked(self, settings: Settings) -> Settings:
-        """Raises SettingsError unless this server can run under them."""
-        settings.check_depth(self.full_depth)
-        if settings.reach > self.ceiling:
-            raise SettingsError(
-                f"Speculative graphs were captured for up to {self.ceiling:.0f} requests. Stay "
-                f"within that, or restart with a larger {flag(MAX_BATCH)}."
-            )
-        for depth, limit in self.reach.limits.items():
-            if self._asked_of(depth, settings) > limit:
-                raise SettingsError(
-                    f"Depth {depth} can take up to {limit:.0f} requests here. Stay within that, or "
-                    f"restart with a larger {flag(MAX_BATCH)}."
-                )
-        if unsound := {depth for _, depth in settings.schedule} & self.dropped.keys():
-            depth = min(unsound)
-            raise SettingsError(
-                f"Depth {depth} {self.dropped[depth]}. Use these: {sorted(self.widths)}."
-            )
-        if missing := {depth for _, depth in settings.schedule} - self.widths.keys():
-            raise SettingsError(
-                f"Depth {min(missing)} has no graphs; these have: {sorted(self.widths)}. Use "
-                f"those, or restart with this {flag(SCHEDULE)}."
-            )
-        return settings
-
     def change_to(self, settings: Settings, benched: bool = False) -> None:
         self.ledger.settle()  # while its steps can still be valued
         self.changes += 1
@@ -320,31 +287,10 @@ class Switch:
         if self.logs:
             old, new = self.settings.describe(), settings.describe()
             logger.info("specdial: the setting changed from %s to %s.", old, new)
-        self._warn_beyond_graphs(settings)
         before = self.policy
         self._use(settings)
         if isinstance(before, ThresholdPolicy) and isinstance(self.policy, ThresholdPolicy):
             self.policy.off = before.off  # so it still waits for the resume threshold
-
-    def _asked_of(self, depth: int, settings: Settings) -> float:
-        """The largest batch that a threshold or a schedule runs at this depth."""
-        if depth == self.threshold_depth and settings.threshold:
-            return settings.threshold
-        return settings.reach_of(depth)
-
-    def _warn_beyond_graphs(self, settings: Settings) -> None:
-        for depth, ceiling in self.graph_ceilings.items():
-            wanted = self._asked_of(depth, settings)
-            if settings.auto and not self.reach.limits:
-                wanted = self.ceiling
-            if wanted > ceiling and self.logs:
-                logger.warning(
-                    "specdial: depth %d has graphs for up to %.0f requests, and is slower above "
-                    "that. Restart with %s to capture more.",
-                    depth,
-                    ceiling,
-                    flag(MAX_BATCH),
-                )
 
     @property
     def last_depth(self) -> int:
@@ -368,11 +314,10 @@ class Switch:
             return None
         return planner.gain(depth, requests) / planner.gain(other, requests)
 
-    def status(self) -> dict[str, Any]:
+    def status(self) -> SwitchStatus:
         settings = self.settings
         return {
-            **self.facts,
-            "threshold": settings.values()[THRESHOLD],
+            "threshold": AUTO if settings.auto else settings.threshold,
             "resume_threshold": settings.threshold if settings.resume is None else settings.resume,
             "schedule": format_schedule(self.auto.schedule() if self.auto else settings.schedule)
             or None,
@@ -383,5 +328,5 @@ class Switch:
             "held_back": self.held_back(),
             "estimated_gain": self.estimated_gain(),
             **self.ledger.status(),
-            **asdict(self.counters),
+            **cast(Counts, asdict(self.counters)),
         }

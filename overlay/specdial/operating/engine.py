@@ -5,19 +5,23 @@ import time
 from collections.abc import Coroutine
 from typing import Any
 
+from specdial.control.status import Status
 from specdial.errors import SpecdialError
 from specdial.operating import values
-from specdial.operating.values import Status
 
 Engine = Any
 
 
-def get_status(engine: Engine) -> Status:
+class EngineStatus(Status):
+    ranks: list[Status]
+
+
+def get_status(engine: Engine) -> EngineStatus:
     """The status of the first DP rank, with every rank's under `ranks`."""
     return _wait(engine, async_get_status(engine))
 
 
-def set_policy(engine: Engine, value: object, resume: int | None = None) -> Status:
+def set_policy(engine: Engine, value: object, resume: int | None = None) -> EngineStatus:
     """Sets a threshold, "auto" or a schedule, and returns the status that confirms it.
 
     A refused value raises SpecdialError, which is a ValueError, and changes nothing.
@@ -25,7 +29,7 @@ def set_policy(engine: Engine, value: object, resume: int | None = None) -> Stat
     return _wait(engine, async_set_policy(engine, value, resume))
 
 
-async def async_get_status(engine: Engine) -> Status:
+async def async_get_status(engine: Engine) -> EngineStatus:
     """As `get_status`, for code that runs in the engine's event loop."""
     manager = engine.tokenizer_manager
     if manager is None:
@@ -35,7 +39,9 @@ async def async_get_status(engine: Engine) -> Status:
     return {**ranks[0], "ranks": ranks}
 
 
-async def async_set_policy(engine: Engine, value: object, resume: int | None = None) -> Status:
+async def async_set_policy(
+    engine: Engine, value: object, resume: int | None = None
+) -> EngineStatus:
     """As `set_policy`, for code that runs in the engine's event loop."""
     settings = values.parse(value, resume)
     await async_get_status(engine)  # SGLang alone would ignore our keys, and not say so
@@ -59,7 +65,7 @@ async def async_set_policy(engine: Engine, value: object, resume: int | None = N
         await asyncio.sleep(values.CONFIRM_EVERY)
 
 
-def _wait(engine: Engine, call: Coroutine[Any, Any, Status]) -> Status:
+def _wait(engine: Engine, call: Coroutine[Any, Any, EngineStatus]) -> EngineStatus:
     """As the engine's own methods do, this needs a loop that nothing else is running."""
     loop: asyncio.AbstractEventLoop = engine.loop
     if loop.is_running():

@@ -89,8 +89,8 @@ def _notes(answer: Answer) -> Iterator[str]:
     for status in answer.ranks:
         if status.get("self_check", "passed") != "passed":
             yield f"self-check: {status['self_check']}"
-        if status.get("held_back"):
-            yield status["held_back"]
+        if held_back := status.get("held_back"):
+            yield held_back
         if str(status.get("auto_state")).startswith(NOT_SAVED):
             yield f"auto's state is {status['auto_state']}"
         if _number(status, "decode_seconds") and None in map(status.get, SAVED):

@@ -12,11 +12,10 @@ from specdial.control.settings import (
     flag,
     parse_schedule,
 )
+from specdial.control.status import Status
 from specdial.errors import SpecdialError
 from specdial.numbers import whole_number
 from specdial.quoting import shown
-
-Status = dict[str, Any]  # of one DP rank
 
 # DP ranks that each hear of a change alone make it a step later, once all of them have it.
 CONFIRM_SECONDS, CONFIRM_EVERY = 5.0, 0.1

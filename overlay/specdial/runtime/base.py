@@ -5,14 +5,17 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
-from torch import Tensor
-
 from specdial.control.arrears import Arrears
 from specdial.control.switch import Counters, Load
 from specdial.runtime.graphs.capture import Capture
 from specdial.runtime.graphs.variant import Variant
 
 # SGLang's own objects, whose classes differ between its releases.
+Scheduler = Any
+ServerArgs = Any
+Worker = Any
+ModelRunner = Any
+Group = Any  # of ranks
 Batch = Any
 Result = Any
 Request = Any
@@ -56,33 +59,11 @@ class Upkeep(Protocol):
         """Called once no request and no cached text is left."""
 
 
-class DraftUpkeep(Upkeep, Protocol):
-    """The upkeep of a draft that has a KV cache."""
-
-    @property
-    def parks(self) -> bool:
-        """Whether an off step leaves its requests without a proposal, until they resume."""
-
-    def write(self, hidden: Tensor, tokens: Tensor, positions: Tensor, slots: Tensor) -> Tensor:
-        """Stands in for the draft's pass over these rows, and returns their features."""
-
-    def write_prefill(self, batch: Batch, lens: list[int], hidden: Tensor, tails: Tensor) -> Tensor:
-        """The same for a prefill. Returns the features of each request's last row."""
-
-    def takes_prefill(self, batch: Batch, speculate: bool) -> bool:
-        """Whether it stands in for the draft's pass over this prefill."""
-
-    def note_parked(self, reqs: list[Request]) -> None: ...
-
-    def note_resumed(self, slots: Tensor) -> None: ...
-
-
 class DepthStates(Protocol):
     """The attention backends and graphs of each depth below the full one."""
 
     @property
-    def target(self) -> Any:
-        """Its model runner."""
+    def target(self) -> ModelRunner: ...
 
     @property
     def built(self) -> list[Variant]: ...
@@ -162,6 +143,6 @@ class Sampling(Protocol):
 class Site:
     """What a driver is built from."""
 
-    scheduler: Any
+    scheduler: Scheduler
     counters: Counters
     capture: Capture

@@ -6,7 +6,10 @@ from collections.abc import Iterable
 from typing import Any
 
 from specdial.control.switch import IMAGES, Load
+from specdial.runtime.base import Scheduler
+from specdial.runtime.live import LiveControl
 from specdial.runtime.requests.sampling import SamplingGuard
+from specdial.wrapping import swapped
 
 # SGLang already gathers a few 64-bit counts from every rank before each step. The load rides in
 # the upper bits of one, which saves a collective of our own.
@@ -41,6 +44,32 @@ def mean_context(reqs: list[Any]) -> float:
     """From a sample, so that it costs the same at any batch size. 0 on an idle rank."""
     sample = reqs[:: len(reqs) // 8 + 1]
     return float(sum(map(_LENGTH, sample)) / max(len(sample), 1))
+
+
+class SharedLoad:
+    """Adds each rank's load to the counts that DP attention gathers before every step."""
+
+    def __init__(self, scheduler: Scheduler, guard: SamplingGuard, live: LiveControl) -> None:
+        self.scheduler = scheduler
+        self.guard = guard
+        self.live = live
+        self.agreed = Load(0, 0)  # The load that all DP ranks agreed for the next step.
+
+    def measure(self, stock: Any, *args: Any) -> Any:
+        """Wraps SGLang's preparation of the counts, whose last argument is this rank's batch."""
+        self.agreed = local_load(args[-1], self.scheduler.running_batch.reqs, self.guard)
+        return stock(*args)
+
+    def gather(self, stock: Any, info: Any, *args: Any, **kwargs: Any) -> None:
+        packed = pack(info.num_tokens_for_logprob, self.agreed)
+        if self.live.waiting:
+            packed |= CHANGE_WAITS
+        with swapped(info, num_tokens_for_logprob=packed):
+            stock(info, *args, **kwargs)
+        gathered = info.global_num_tokens_for_logprob
+        info.global_num_tokens_for_logprob, self.agreed = unpack(gathered)
+        if self.live.waiting and max(gathered) < 0:  # every rank has set the sign bit
+            self.live.make_change()
 
 
 def pack(count: int, load: Load) -> int:

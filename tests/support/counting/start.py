@@ -26,8 +26,9 @@ from sglang.srt.speculative.dflash_worker_v2 import DFlashWorkerV2
 
 from specdial import hooks
 from specdial.cpu.platform import do_nothing
+from specdial.releases import startup
 from specdial.releases.common import forecast
-from specdial.releases.sglang_0_5_23 import attach, launch
+from specdial.releases.sglang_0_5_23 import launch
 from specdial.runtime.upkeep import coverage
 from specdial.wrapping import replace, swapped, wrap
 from support.counting import answers, ranks
@@ -100,7 +101,7 @@ def _leave_out():
         replace(owner, prewarm_sampling=do_nothing)
     # These compare the results of forward passes. They are taken to pass.
     replace(coverage, check=do_nothing)
-    replace(attach.Attachment, self_check=do_nothing)
+    replace(startup.Attachment, self_check=do_nothing)
 
 
 def _first_use(graphs):

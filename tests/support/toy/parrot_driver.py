@@ -2,7 +2,7 @@
 
 from sglang.srt.runtime_context import get_parallel
 
-from specdial.releases.common.lookup import Lookup
+from specdial.releases.common.trie import Trie
 from specdial.releases.sglang_0_5_23.ngram import NgramDepths, NgramDriver
 
 
@@ -14,6 +14,6 @@ class ParrotDriver(NgramDriver):
 
 def build(site):
     worker = site.scheduler.draft_worker
-    lookup = Lookup(worker, get_parallel().tp_group, site.counters)
-    depths = NgramDepths(worker, lookup, site.sizes)
-    return ParrotDriver(worker, depths, lookup, site.counters)
+    trie = Trie(worker, get_parallel().tp_group, site.counters)
+    depths = NgramDepths(worker, trie, site.sizes)
+    return ParrotDriver(worker, depths, trie, site.counters)

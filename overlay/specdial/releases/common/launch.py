@@ -28,7 +28,7 @@ from specdial.control.settings import (
 )
 from specdial.drafts.source import uses_modelscope
 from specdial.errors import SpecdialError, check_all, refuse
-from specdial.releases.common.live import check_at_the_route
+from specdial.runtime.live import check_at_the_route
 from specdial.runtime.reports.state_file import require_writable
 from specdial.runtime.upkeep.choice import Verifier
 from specdial.runtime.upkeep.coverage import attention_ranks, is_sparse

@@ -2,42 +2,43 @@
 
 import os
 import platform
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import Any
 
 import torch
 
 from specdial.control.settings import STATE
+from specdial.control.switch import Switch
 from specdial.releases.common import launch
+from specdial.releases.common.launch import Preview
+from specdial.runtime.base import Group
 from specdial.runtime.reports.state_file import StateFile
 
-if TYPE_CHECKING:
-    from specdial.releases.common.attach import BaseAttachment
 
-
-def attach(attached: "BaseAttachment") -> str | None:
-    """On all ranks at once. Returns what became of the file, for the status."""
-    path, switch, group = getattr(attached.spec, STATE), attached.switch, attached.group
+def attach(
+    preview: Preview, release: str, switch: Switch, group: Group, note: Callable[[str], None]
+) -> None:
+    """On all ranks at once. `note` is told what became of the file, and of each save."""
+    path = getattr(preview.args, STATE)
     if path is None:
-        return None
-    outcome = None
+        return
+    outcome = ""
     if group.rank_in_group == 0:  # its timings make the plans
-        file = StateFile(path, key(attached))
+        file = StateFile(path, key(preview, release, switch))
         outcome = file.load(switch.learner.planner)
-        file.on_save = lambda failure: attached.facts.update(auto_state=failure or outcome)
+        file.on_save = lambda failure: note(failure or outcome)
         switch.learner.on_learning = file.keep
     switch.plan_again()
-    shared: str = group.broadcast_object(outcome)
-    return shared
+    note(group.broadcast_object(outcome))
 
 
-def key(attached: "BaseAttachment") -> dict[str, str]:
-    args, target = attached.preview.args, attached.preview.target
-    widths = attached.switch.widths
+def key(preview: Preview, release: str, switch: Switch) -> dict[str, str]:
+    args, target, widths = preview.args, preview.target, switch.widths
     parts: dict[str, tuple[Any, ...]] = {
         "model": (args.model_path, args.revision, target.dtype, target.quantization),
         "draft": (args.speculative_algorithm, args.speculative_draft_model_path),
         "range of depths": tuple(
-            f"{depth}:{widths[depth]}" for depth in attached.switch.learner.planner.depths
+            f"{depth}:{widths[depth]}" for depth in switch.learner.planner.depths
         ),
         "hardware": (_hardware(args.device),),
         "parallel layout": (
@@ -47,14 +48,14 @@ def key(attached: "BaseAttachment") -> dict[str, str]:
             f"nodes {args.nnodes}",
             args.moe_a2a_backend,
         ),
-        "SGLang release": (attached.release.version, attached.facts["worker"]),
+        "SGLang release": (release, preview.worker),
         "attention": (
             launch.decode_backend(args),
             launch.verify_backend(args),
             args.kv_cache_dtype,
         ),
         "way of stepping": (
-            "graphs" if attached.has_graphs else "eager",
+            "graphs" if preview.graph_sizes else "eager",
             "no overlap" if args.disable_overlap_schedule else "overlap",
         ),
     }

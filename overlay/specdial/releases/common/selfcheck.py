@@ -1,13 +1,16 @@
-"""Runs the self-check on one scheduler, and puts its verdict in the status."""
+"""Runs the self-check on one scheduler, and drops what fails it."""
 
 import logging
 import time
-from typing import TYPE_CHECKING
+from dataclasses import dataclass
 
 from sglang.srt.environ import envs
 
-from specdial import releases
+from specdial.control.switch import Switch
 from specdial.releases.common import dispatch, launch
+from specdial.releases.common.budget import GraphBudget
+from specdial.releases.common.rehearsal import BaseRehearsal
+from specdial.runtime.base import Driver, Group, Scheduler
 from specdial.runtime.selfcheck import long_prompt
 from specdial.runtime.selfcheck.comparison import (
     PARTIAL,
@@ -20,101 +23,102 @@ from specdial.runtime.selfcheck.comparison import (
 )
 from specdial.runtime.upkeep.coverage import is_sparse
 
-if TYPE_CHECKING:
-    from specdial.releases.common.attach import BaseAttachment
-    from specdial.releases.common.rehearsal import BaseRehearsal
-
 logger = logging.getLogger("specdial")
 
 DECODE_SERVERS_TOKENS = 2048  # SGLang leaves a PD decode server room for a pass of this many
 SMALLEST_DISPATCH = 128  # tokens, taken for a buffer of experts whose size is not known
 
 
-def verdict(attached: "BaseAttachment") -> str:
-    if attached.spec.speculative_skip_self_check:
-        return SKIPPED
-    if attached.scheduler.server_args.disaggregation_mode == "prefill":  # it never decodes
-        return SKIPPED
-    started, logs = time.perf_counter(), attached.switch.logs
-    try:
-        proof = _prove(attached)
-    except CannotCheck as reason:
-        # Stock SGLang would start, so this must too.
-        logger.warning("specdial: the self-check was skipped, since %s.", reason)
-        _fall_back(attached)
-        return SKIPPED
-    findings = [*proof.dropped, *(f"did not check {what}" for what in proof.unchecked)]
-    if logs:
-        for what in findings:
-            logger.warning("specdial: the self-check %s.", what)
-        outcome = "ended" if findings else PASSED
-        logger.info(
-            "specdial: the self-check %s in %.2f s.", outcome, time.perf_counter() - started
-        )
-    said = "; ".join(findings)
-    return said if proof.dropped else f"{PARTIAL}: {said}" if said else PASSED
+@dataclass
+class Checker:
+    scheduler: Scheduler
+    budget: GraphBudget
+    switch: Switch
+    driver: Driver
+    group: Group
+    rehearsal: type[BaseRehearsal]
+
+    def verdict(self) -> str:
+        if self.budget.preview.args.speculative_skip_self_check:
+            return SKIPPED
+        if self.scheduler.server_args.disaggregation_mode == "prefill":  # it never decodes
+            return SKIPPED
+        started, logs = time.perf_counter(), self.switch.logs
+        try:
+            proof = self._prove()
+        except CannotCheck as reason:
+            # Stock SGLang would start, so this must too.
+            logger.warning("specdial: the self-check was skipped, since %s.", reason)
+            self._fall_back()
+            return SKIPPED
+        findings = [*proof.dropped, *(f"did not check {what}" for what in proof.unchecked)]
+        if logs:
+            for what in findings:
+                logger.warning("specdial: the self-check %s.", what)
+            outcome = "ended" if findings else PASSED
+            logger.info(
+                "specdial: the self-check %s in %.2f s.", outcome, time.perf_counter() - started
+            )
+        said = "; ".join(findings)
+        return said if proof.dropped else f"{PARTIAL}: {said}" if said else PASSED
+
+    def _fall_back(self) -> None:
+        """Without a proof, the paths that differ most between models give way to SGLang's."""
+        driver = self.driver
+
+        def no_run() -> None:
+            raise CannotCheck("the self-check could not run")
+
+        if dropped := driver.check_upkeep(no_run):
+            logger.warning("specdial: %s.", dropped)
+        hybrid = hasattr(self.scheduler.req_to_token_pool, "get_mamba_indices")
+        if (hybrid or is_sparse(self.budget.preview.target)) and driver.replace_off_step():
+            logger.warning("specdial: off steps are one-node verifies, which need no proof.")
+
+    def _prove(self) -> Proof:
+        if envs.SGLANG_SIMULATE_ACC_LEN.get() > 0:
+            raise CannotCheck("SGLANG_SIMULATE_ACC_LEN makes verify accept wrong tokens")
+        scheduler, switch, driver = self.scheduler, self.switch, self.driver
+        full, args = switch.full_depth, self.budget.preview.args
+        shape = full, switch.widths[full], args.speculative_eagle_topk or 1
+        unsound: list[int] = []
+        with switch.rehearsing() as policy:
+            rehearsal = self.rehearsal(scheduler, driver, policy, self._prefill_tokens())
+            counts = range(1, min(len(PROMPT_LENGTHS), scheduler.max_running_requests) + 1)
+            fitting = [n for n in counts if rehearsal.room(n, *shape) >= max(PROMPT_LENGTHS)]
+            if not (requests := max(fitting, default=0)):
+                raise CannotCheck("its requests do not fit in the context or the KV pool")
+
+            def check(*lengths: int) -> SelfCheck:
+                return SelfCheck(rehearsal, full, lengths, scheduler.model_config, self.group)
+
+            length, unchecked = _long_prompt(rehearsal, rehearsal.room(1, *shape))
+            proof = Proof(check(*PROMPT_LENGTHS[:requests]), check(length) if length else None)
+            proof.unchecked += unchecked
+            reaches = {
+                depth: int(min(requests, self.budget.plan.reach(depth)))
+                for depth in switch.widths.keys() - {full}
+            }
+            prompts, steps = proof.short.unused_prompts(), (0, 0, 0, full)
+            if fill := driver.check_upkeep(lambda: rehearsal.run(prompts, 0, steps)):
+                proof.dropped.append(fill)
+            proof.run(reaches, driver.edited_apart, driver.replace_off_step, unsound.append)
+        for depth in unsound:
+            switch.drop(depth)
+        return proof
+
+    def _prefill_tokens(self) -> int:
+        """The most that one pass may prefill. A PD decode server's buffers hold no chunk."""
+        scheduler, args = self.scheduler, self.budget.preview.args
+        limits = [scheduler.chunked_prefill_size or scheduler.max_prefill_tokens]
+        if args.disaggregation_mode == "decode":
+            limits.append(DECODE_SERVERS_TOKENS // launch.attention_ranks(args))
+            if room := dispatch.room(args):
+                limits.append(room.tokens or SMALLEST_DISPATCH)
+        return int(min(limits))
 
 
-def _fall_back(attached: "BaseAttachment") -> None:
-    """Without a proof, the paths that differ most between architectures give way to SGLang's."""
-    driver = attached.driver
-
-    def no_run() -> None:
-        raise CannotCheck("the self-check could not run")
-
-    if dropped := driver.check_upkeep(no_run):
-        logger.warning("specdial: %s.", dropped)
-    hybrid = hasattr(attached.scheduler.req_to_token_pool, "get_mamba_indices")
-    if (hybrid or is_sparse(attached.preview.target)) and driver.replace_off_step():
-        logger.warning("specdial: off steps are one-node verifies, which need no proof.")
-
-
-def _prove(attached: "BaseAttachment") -> Proof:
-    if envs.SGLANG_SIMULATE_ACC_LEN.get() > 0:
-        raise CannotCheck("SGLANG_SIMULATE_ACC_LEN makes verify accept wrong tokens")
-    scheduler, switch, driver = attached.scheduler, attached.switch, attached.driver
-    full = switch.full_depth
-    shape = full, switch.widths[full], attached.spec.speculative_eagle_topk or 1
-    kind = releases.load(attached.release.version, "rehearsal").Rehearsal
-    unsound: list[int] = []
-    with switch.rehearsing() as policy:
-        rehearsal: BaseRehearsal = kind(scheduler, driver, policy, _prefill_tokens(attached))
-        counts = range(1, min(len(PROMPT_LENGTHS), scheduler.max_running_requests) + 1)
-        fitting = [n for n in counts if rehearsal.room(n, *shape) >= max(PROMPT_LENGTHS)]
-        if not (requests := max(fitting, default=0)):
-            raise CannotCheck("its requests do not fit in the context or the KV pool")
-
-        def check(*lengths: int) -> SelfCheck:
-            return SelfCheck(rehearsal, full, lengths, scheduler.model_config, attached.group)
-
-        length, unchecked = _long_prompt(rehearsal, rehearsal.room(1, *shape))
-        proof = Proof(check(*PROMPT_LENGTHS[:requests]), check(length) if length else None)
-        proof.unchecked += unchecked
-        reaches = {
-            depth: int(min(requests, attached.graphs.reach(depth)))
-            for depth in switch.widths.keys() - {full}
-        }
-        prompts, steps = proof.short.unused_prompts(), (0, 0, 0, full)
-        if fill := driver.check_upkeep(lambda: rehearsal.run(prompts, 0, steps)):
-            proof.dropped.append(fill)
-        proof.run(reaches, driver.edited_apart, driver.replace_off_step, unsound.append)
-    for depth in unsound:
-        switch.drop(depth)
-    return proof
-
-
-def _prefill_tokens(attached: "BaseAttachment") -> int:
-    """The most that one pass may prefill. A PD decode server has no buffers for a whole chunk."""
-    scheduler, args = attached.scheduler, attached.preview.args
-    limits = [scheduler.chunked_prefill_size or scheduler.max_prefill_tokens]
-    if args.disaggregation_mode == "decode":
-        limits.append(DECODE_SERVERS_TOKENS // launch.attention_ranks(args))
-        if room := dispatch.room(args):
-            limits.append(room.tokens or SMALLEST_DISPATCH)
-    return int(min(limits))
-
-
-def _long_prompt(rehearsal: "BaseRehearsal", room: int) -> tuple[int, list[str]]:
+def _long_prompt(rehearsal: BaseRehearsal, room: int) -> tuple[int, list[str]]:
     """Its length, or 0 for none, and what it leaves unchecked."""
     config, page = rehearsal.scheduler.model_config, rehearsal.scheduler.page_size
     window = rehearsal.target.sliding_window_size

@@ -8,7 +8,7 @@ from specdial.releases.common import launch
 from specdial.releases.common.launch import Preview
 from specdial.runtime.graphs.backend_memory import FLASH_ATTENTION, OURS_ON_CPU, Model, power_of_two
 from specdial.runtime.graphs.memory import Setup
-from specdial.runtime.upkeep.choice import CUT_EXTEND, DECODE, Choice
+from specdial.runtime.upkeep.choice import DECODE, Choice, Extend
 
 MOST_LATENT_SPLITS = 256  # for MLA, Triton's backend takes one for each core, or each 32 tokens
 MOST_BLOCK_LAYERS = 8  # a block draft inside its target's checkpoint has the target's config
@@ -37,7 +37,7 @@ def setup(preview: Preview, choice: Choice) -> Setup:
         draft_logit_bytes=logit_bytes // launch.attention_tp_size(args),
         drafts_a_block=method.drafts_a_block,
         decodes_off=decodes_off,
-        kept_warm=choice.upkeep == methods.KEPT_WARM or choice.fill_form == CUT_EXTEND,
+        kept_warm=choice.extend is not Extend.NONE,
         shares_kv=choice.upkeep == methods.SHARED,
         extend_graphs=preview.extend_graphs,
         spare_backend=preview.spare_backend,

@@ -23,7 +23,7 @@ from sglang.srt.speculative.draft_worker_common import make_draft_input_v2
 from torch import Tensor
 
 from specdial.catalog import methods
-from specdial.releases.common.attach import count_passes
+from specdial.releases.common.workers import count_passes
 from specdial.releases.sglang_0_5_23.decode import Decoder, is_ordinary
 from specdial.releases.sglang_0_5_23.depths import BaseDepths
 from specdial.releases.sglang_0_5_23.draft import shards_slots, verifier
@@ -49,9 +49,6 @@ class Context(NeverBehind):
     def __init__(self, worker: Any) -> None:
         self.worker = worker.draft_worker
         self.runner = worker.draft_model_runner
-
-    def forget(self) -> None:
-        pass
 
 
 class BlockDecoder(Decoder):
@@ -218,7 +215,7 @@ class BlockDriver(BaseDriver):
 
     def _budget(self, stock: Any, batch: Batch, future_map: Any) -> None:
         """Only the full depth is ragged."""
-        step = self.scheduler.specdial.step
+        step = self.scheduler.specdial.loop.step
         if step.prefill or step.depth == self.depths.full_depth:
             stock(batch, future_map)
         else:

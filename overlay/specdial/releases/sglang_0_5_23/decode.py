@@ -22,8 +22,7 @@ from torch import Tensor
 
 from specdial.releases.sglang_0_5_23.draft import Draft
 from specdial.releases.sglang_0_5_23.recurrent import RecurrentStates
-from specdial.runtime.upkeep.choice import DECODE
-from specdial.runtime.upkeep.ways import KeepingWarm
+from specdial.runtime.upkeep.choice import DECODE, Extend
 from specdial.wrapping import swapped
 
 NO_SPECULATION = dict.fromkeys(
@@ -62,7 +61,7 @@ def committed_already(*args: Any, **kwargs: Any) -> None:
 
 class Decoder:
     def __init__(self, worker: Any, draft: Any) -> None:
-        """`draft` is a Draft, or n-gram's lookup."""
+        """`draft` is a Draft, or what another method has in its place."""
         self.worker, self.draft = worker.target_worker, draft
         self.runner = self.worker.model_runner
         self.table = self.runner.req_to_token_pool.req_to_token
@@ -105,7 +104,7 @@ class Decoder:
         # The scheduler asks the draft when it may write the slot table. Rows of a fill never read
         # that, and an extend gives its own answer.
         self.draft.runner.shared_read_done_event = self.runner.shared_read_done_event
-        if isinstance(self.draft.keeper, KeepingWarm):
+        if self.draft.upkeep.extend is not Extend.NONE:
             self.draft.runner.shared_read_done_event = None
         self._finish(step, result)
         self.draft.after_decode(batch, result)

@@ -2,7 +2,7 @@
 
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -23,6 +23,7 @@ from specdial.releases.sglang_0_5_23.draft import Draft
 from specdial.runtime.graphs.capture import Capture
 from specdial.runtime.graphs.plan import GraphPlan
 from specdial.runtime.graphs.variant import Variant
+from specdial.runtime.upkeep.choice import Extend
 from specdial.runtime.upkeep.fill_graphs import Pass
 from specdial.wrapping import swapped, wrap
 
@@ -200,19 +201,19 @@ class Depths(BaseDepths):
 
     def __init__(self, worker: Any, draft: Draft, sizes: GraphSizes) -> None:
         self.decoder = Decoder(worker, draft) if can_decode(worker, draft) else None
+        self.built_for = draft.choice.extend  # The upkeep is not chosen until graphs exist.
         super().__init__(worker, draft, sizes)
         self._note_decoding()
 
     def _note_decoding(self) -> None:
         """An off step swaps only the target's side, unless the draft runs an extend."""
-        extends = self.draft.kept_warm or self.draft.cuts_extend
+        extends = self.built_for is not Extend.NONE
         self.decoding = self.variants[0] if extends else self.variants[0].part(self.target)
 
-    def settle(self, choose_upkeep: Callable[[], None]) -> None:
-        """The fill is checked after the graphs are made. A draft that fails it needs others."""
-        before = self.draft.kept_warm, self.draft.cuts_extend
-        choose_upkeep()
-        if (self.draft.kept_warm, self.draft.cuts_extend) != before:
+    def follow_upkeep(self) -> None:
+        """A draft whose fill has failed a check needs other graphs for its off steps."""
+        if self.draft.upkeep.extend is not self.built_for:
+            self.built_for = self.draft.upkeep.extend
             self.build_off_again()
         self._capture_fill()
 
@@ -280,9 +281,9 @@ class Depths(BaseDepths):
 
         def capture_draft_as_it_runs() -> None:
             scope: Any = contextlib.nullcontext()
-            if not depth and self.draft.cuts_extend:
+            if not depth and self.built_for is Extend.CUT:
                 scope = cutting.capturing(drafter.draft_runner.model)
-            elif not depth and not self.draft.kept_warm:
+            elif not depth and self.built_for is Extend.NONE:
                 scope = self._for_resumes()
             with (
                 get_spec().override(speculative_eagle_topk=drafter.topk),

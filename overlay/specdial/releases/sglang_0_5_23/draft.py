@@ -36,16 +36,15 @@ from sglang.srt.speculative.eagle_utils import (
 )
 from torch import Tensor
 
-from specdial.catalog import methods
 from specdial.control.switch import Counters
-from specdial.releases.common.attach import count_passes
+from specdial.releases.common.workers import count_passes
 from specdial.releases.sglang_0_5_23 import cutting
 from specdial.releases.sglang_0_5_23.launch import compresses
 from specdial.runtime.requests.declining import on_device
 from specdial.runtime.upkeep import coverage, parking
-from specdial.runtime.upkeep.choice import CUT_EXTEND, Facts, Verifier, choose, wanted_off_step
+from specdial.runtime.upkeep.choice import Extend, Facts, Verifier, choose, wanted_off_step
 from specdial.runtime.upkeep.forward_fill import own_features
-from specdial.runtime.upkeep.ways import CutExtending, KeepingWarm
+from specdial.runtime.upkeep.ways import CutExtending, DraftUpkeep, KeepingWarm
 from specdial.wrapping import swapped
 
 # Later releases enter the draft's scope themselves while they build a state.
@@ -70,7 +69,7 @@ def verifier(worker: Any) -> Verifier:
     )
 
 
-class Draft(parking.Filler):
+class Draft(parking.BaseDraft):
     def __init__(self, worker: Any, counters: Counters) -> None:
         self.worker = worker.draft_worker
         self.group = get_parallel().tp_group
@@ -104,21 +103,9 @@ class Draft(parking.Filler):
         count_passes(self.counters, self.runner, "forward", 1)
         self.count_replays()
 
-    @property
-    def cuts_extend(self) -> bool:
-        return self.choice.upkeep == methods.FILL and self.choice.fill_form == CUT_EXTEND
-
-    def without_rows(self) -> None:
-        self.choice = self.choice._replace(
-            upkeep=methods.FILL, upkeep_reason=None, fill_form=CUT_EXTEND
-        )
-        self.keeper = CutExtending()
-        if reason := cutting.why_not(self.runner.model):
-            self.keep_warm(reason)
-
-    def keep_warm(self, reason: str) -> None:
-        self.keeper = KeepingWarm(reason)
-        self.choice = self.choice._replace(upkeep=methods.KEPT_WARM, upkeep_reason=reason)
+    def without_rows(self, fault: str | None) -> DraftUpkeep:
+        reason = cutting.why_not(self.runner.model)
+        return KeepingWarm(reason) if reason else CutExtending()
 
     def state_width(self) -> int:
         return int(get_draft_input_from_target_hidden_dim(self.runner))
@@ -187,7 +174,7 @@ class Draft(parking.Filler):
 
     def after_decode(self, batch: Any, result: Any) -> None:
         """The draft's side of a decode step, which SGLang has not put in the draft's scope."""
-        if self.needs_scope(len(batch.reqs)):
+        if self.upkeep.needs_scope(len(batch.reqs)):
             with self.context():
                 self.stand_in(batch, result)
         else:
@@ -196,22 +183,22 @@ class Draft(parking.Filler):
     def stand_in(self, batch: Any, result: Any, **kwargs: Any) -> None:
         """For the draft extend of an off step."""
         hidden, tokens = result.logits_output.hidden_states, result.next_token_ids
-        if not self.keeper.parks:
+        if self.upkeep.extend is Extend.WHOLE:
             self.extend(batch, result, **kwargs)
             return
-        if self.cuts_extend:
+        if self.upkeep.extend is Extend.CUT:
             count = len(batch.reqs)
             states = hidden[:count] if count else hidden
             features = self._cut(count, states, self.extend, batch, result, **kwargs)
         else:
-            features = self.write(hidden, tokens, batch.seq_lens, batch.out_cache_loc)
+            features = self.upkeep.write(hidden, tokens, batch.seq_lens, batch.out_cache_loc)
         self.park(batch.reqs, result.next_draft_input, features)
 
     def after_prefill(
         self, batch: Any, hidden: Tensor, tokens: Tensor, *args: Any, **kwargs: Any
     ) -> Any:
         """Stands in for the draft's prefill, and takes its arguments."""
-        if self.cuts_extend and batch.reqs:
+        if self.upkeep.extend is Extend.CUT and batch.reqs:
             ends = on_device(list(itertools.accumulate(batch.extend_lens)), hidden.device)
             rows, arguments = sum(batch.extend_lens), (batch, hidden, tokens, *args)
             features = self._cut(rows, hidden[ends - 1], self.prefill, *arguments, **kwargs)
@@ -244,7 +231,8 @@ class Draft(parking.Filler):
             next_draft_input=EagleDraftInput(),
         )
         # The graphs of a cut extend end at its attention, so that form resumes without one.
-        graphs = None if self.cuts_extend else self.worker.cuda_graph_runner_for_draft_extend
+        cut = self.upkeep.extend is Extend.CUT
+        graphs = None if cut else self.worker.cuda_graph_runner_for_draft_extend
         with self.context(), swapped(self.worker, cuda_graph_runner_for_draft_extend=graphs):
             extend(last, result)
         # A graph says when it has read the slot table. The step that follows reads it again.

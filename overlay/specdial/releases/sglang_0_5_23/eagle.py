@@ -13,6 +13,7 @@ from specdial.releases.sglang_0_5_23.depths import Depths
 from specdial.releases.sglang_0_5_23.draft import Draft
 from specdial.releases.sglang_0_5_23.driver import BaseDriver, CaptureSite
 from specdial.runtime.base import Batch, Driver, Forward, Result, Upkeep
+from specdial.runtime.upkeep.choice import Extend
 from specdial.runtime.upkeep.coverage import agreed
 from specdial.runtime.upkeep.fill import TOLERANCE
 from specdial.runtime.upkeep.ways import KeepingWarm
@@ -32,10 +33,11 @@ class EagleDriver(BaseDriver):
 
     @property
     def upkeep(self) -> Upkeep:
-        return self.draft.keeper
+        return self.draft.upkeep
 
     def start(self) -> None:
-        self.depths.settle(self.draft.choose_upkeep)
+        self.draft.choose_upkeep()
+        self.depths.follow_upkeep()
         self.hook_worker()
 
     def hook_worker(self) -> None:
@@ -50,7 +52,7 @@ class EagleDriver(BaseDriver):
 
     def check_upkeep(self, run: Callable[[], object]) -> str | None:
         """Rows were checked against an extend. A cut extend is compared here with a whole one."""
-        if not self.draft.cuts_extend:
+        if self.draft.upkeep.extend is not Extend.CUT:
             return None
         # The cut one comes first, or the whole one's rows would plug its holes.
         try:
@@ -68,8 +70,8 @@ class EagleDriver(BaseDriver):
                 None if error <= allowed else f"its proposals after a fill differ by {error:.1%}"
             )
         if fault := agreed(fault, self.draft.group):
-            self.draft.keep_warm(fault)
-            self.depths.build_off_again()
+            self.draft.upkeep = KeepingWarm(fault)
+            self.depths.follow_upkeep()
         return fault and f"dropped the fill: {fault}"
 
     def _proposal(self, run: Callable[[], object]) -> Tensor:
@@ -92,7 +94,7 @@ class EagleDriver(BaseDriver):
             with swapped(draft.worker, cuda_graph_runner_for_draft_extend=None):
                 self.extend(*args, **kwargs)
 
-        with swapped(draft, keeper=KeepingWarm(None), extend=eagerly):
+        with swapped(draft, upkeep=KeepingWarm(None), extend=eagerly):
             yield
 
     def _off(self, stock: Forward, batch: Batch, lens: Tensor, kwargs: dict[str, Any]) -> Result:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from specdial.catalog import methods
 from specdial.control.switch import Counters
-from specdial.releases.common.attach import count_passes
+from specdial.releases.common.workers import count_passes
 from specdial.releases.sglang_0_5_23.decode import Decoder, is_ordinary
 from specdial.releases.sglang_0_5_23.depths import BaseDepths, GraphSizes
 from specdial.releases.sglang_0_5_23.draft import shards_slots, verifier
@@ -38,7 +38,7 @@ class Assistant:
         self.worker = worker.draft_worker
         self.runner = self.worker.draft_runner
         self.counters = counters
-        self.keeper = SharingCache()
+        self.upkeep = SharingCache()
 
     def after_decode(self, batch: Batch, result: Result) -> None:
         # A copy, since the target's states may be a graph's outputs.
@@ -101,7 +101,7 @@ class AssistantDriver(BaseDriver):
 
     @property
     def upkeep(self) -> Upkeep:
-        return self.draft.keeper
+        return self.draft.upkeep
 
     def hook_worker(self) -> None:
         count_passes(self.counters, self.draft.runner, "forward", 1)

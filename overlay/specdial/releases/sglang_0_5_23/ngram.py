@@ -8,7 +8,7 @@ from sglang.srt.runtime_context import get_parallel, get_spec
 from torch import Tensor
 
 from specdial.catalog import methods
-from specdial.releases.common.lookup import Lookup
+from specdial.releases.common.trie import Trie
 from specdial.releases.sglang_0_5_23.decode import Decoder, committed_already
 from specdial.releases.sglang_0_5_23.depths import BaseDepths, GraphSizes
 from specdial.releases.sglang_0_5_23.draft import shards_slots, verifier
@@ -20,13 +20,13 @@ from specdial.wrapping import swapped, wrap
 
 def build(site: CaptureSite) -> Driver:
     worker = site.scheduler.draft_worker
-    lookup = Lookup(worker, get_parallel().tp_group, site.counters)
-    depths = NgramDepths(worker, lookup, site.sizes)
-    return NgramDriver(worker, depths, lookup, site.counters)
+    trie = Trie(worker, get_parallel().tp_group, site.counters)
+    depths = NgramDepths(worker, trie, site.sizes)
+    return NgramDriver(worker, depths, trie, site.counters)
 
 
 class NgramDepths(BaseDepths):
-    def __init__(self, worker: Any, draft: Lookup, sizes: GraphSizes) -> None:
+    def __init__(self, worker: Any, draft: Trie, sizes: GraphSizes) -> None:
         method = methods.named(get_spec().speculative_algorithm)
         target = worker.target_worker.model_runner
         facts = Facts(method, None, shards_slots=shards_slots(target), verifier=verifier(worker))
@@ -47,7 +47,7 @@ class NgramDepths(BaseDepths):
 
 
 class NgramDriver(BaseDriver):
-    draft: Lookup
+    draft: Trie
 
     @property
     def upkeep(self) -> Upkeep:

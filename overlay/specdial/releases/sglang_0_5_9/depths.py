@@ -10,15 +10,16 @@ from typing import Any
 from sglang.srt.model_executor import cuda_graph_runner
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 
-from specdial.releases.common.lookup import Lookup
+from specdial.releases.common.trie import Trie
 from specdial.releases.sglang_0_5_9.draft import Draft
 from specdial.runtime.graphs.capture import Capture
 from specdial.runtime.graphs.variant import Variant
+from specdial.runtime.upkeep.choice import Extend
 from specdial.wrapping import swapped, wrap
 
 
 class Depths:
-    def __init__(self, worker: Any, draft: Draft | Lookup, capture: Capture) -> None:
+    def __init__(self, worker: Any, draft: Draft | Trie, capture: Capture) -> None:
         self.worker = worker
         self.draft = draft
         self.capture = capture
@@ -63,7 +64,8 @@ class Depths:
             self.target.graph_runner = view.graph_runner
         self.target.graph_mem_usage += view.graph_mem_usage
         if not depth and isinstance(self.draft, Draft):
-            sizes = plan.at(0) if self.draft.kept_warm else plan.resume_sizes
+            warm = self.draft.upkeep.extend is Extend.WHOLE
+            sizes = plan.at(0) if warm else plan.resume_sizes
             with swapped(args, cuda_graph_bs=sizes):
                 self.draft.build_one_token()
 

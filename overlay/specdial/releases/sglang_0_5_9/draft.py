@@ -23,18 +23,18 @@ from torch import Tensor
 
 from specdial.catalog.methods import FILL
 from specdial.control.switch import Counters
-from specdial.releases.common.attach import count_passes
+from specdial.releases.common.workers import count_passes
 from specdial.releases.sglang_0_5_9 import extend, names
 from specdial.releases.sglang_0_5_9.launch import draft_backends
 from specdial.runtime.graphs.variant import Variant
 from specdial.runtime.upkeep import coverage, parking
-from specdial.runtime.upkeep.choice import choose
+from specdial.runtime.upkeep.choice import Extend, choose
 from specdial.wrapping import swapped
 
 NOTHING = contextlib.nullcontext()  # SGLang's empty context is a generator, which costs a step more
 
 
-class Draft(parking.Filler):
+class Draft(parking.BaseDraft):
     def __init__(self, worker: Any, runner: Any, target: Any, counters: Counters) -> None:
         super().__init__(runner, worker.topk, counters)
         self.worker, self.group, self.target = worker, target.tp_group, target
@@ -105,7 +105,7 @@ class Draft(parking.Filler):
 
     def _state_width(self) -> Any:
         """A parked request has the fill's features in place of the target's states."""
-        if self.choice.upkeep != FILL:
+        if self.upkeep.name != FILL:
             return NOTHING
         return extend.taking_features(self.worker, self.runner.model_config.hidden_size)
 
@@ -122,13 +122,13 @@ class Draft(parking.Filler):
         self, step: Any, hidden: Tensor, tokens: Tensor, positions: Tensor | None = None
     ) -> Any:
         """Returns the draft's state after an off step. Given `positions`, it saves a kernel."""
-        if not self.keeper.parks:
+        if self.upkeep.extend is not Extend.NONE:
             with self.context():
                 return self._extend_one(step, hidden, tokens, step.out_cache_loc)
         if positions is None:
             positions = step.seq_lens - 1
-        with self.context() if self.needs_scope(len(step.reqs)) else NOTHING:
-            features = self.write(hidden, tokens, positions, step.out_cache_loc)
+        with self.context() if self.upkeep.needs_scope(len(step.reqs)) else NOTHING:
+            features = self.upkeep.write(hidden, tokens, positions, step.out_cache_loc)
         return self.park(step.reqs, _state(tokens), features)
 
     def after_prefill(self, step: Any, hidden: Tensor, tokens: Tensor) -> Any:

@@ -10,7 +10,7 @@ from sglang.srt.model_executor.forward_batch_info import CaptureHiddenMode
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 
 from specdial.control.switch import OPT_OUT, Counters
-from specdial.releases.common.lookup import Lookup
+from specdial.releases.common.trie import Trie
 from specdial.releases.sglang_0_5_9 import names
 from specdial.releases.sglang_0_5_9.depths import Depths
 from specdial.releases.sglang_0_5_9.draft import Draft
@@ -32,8 +32,8 @@ def v2(site: Site) -> Driver:
 
 
 def ngram(site: Site) -> Driver:
-    lookup = lookup_of(site.scheduler, site.counters)
-    return NgramDriver(site.scheduler, lookup, _depths(site, lookup), site.counters)
+    trie = trie_of(site.scheduler, site.counters)
+    return NgramDriver(site.scheduler, trie, _depths(site, trie), site.counters)
 
 
 def draft_of_v1(scheduler: Any, counters: Counters) -> Draft:
@@ -46,11 +46,11 @@ def draft_of_v2(scheduler: Any, counters: Counters) -> Draft:
     return Draft(worker, worker.draft_runner, scheduler.tp_worker.model_runner, counters)
 
 
-def lookup_of(scheduler: Any, counters: Counters) -> Lookup:
-    return Lookup(scheduler.draft_worker, scheduler.tp_worker.model_runner.tp_group, counters)
+def trie_of(scheduler: Any, counters: Counters) -> Trie:
+    return Trie(scheduler.draft_worker, scheduler.tp_worker.model_runner.tp_group, counters)
 
 
-def _depths(site: Site, draft: Draft | Lookup) -> Depths:
+def _depths(site: Site, draft: Draft | Trie) -> Depths:
     return Depths(site.scheduler.draft_worker, draft, site.capture)
 
 
@@ -66,7 +66,7 @@ class BaseDriver(ABC):
     )
 
     def __init__(
-        self, scheduler: Any, draft: Draft | Lookup, depths: Depths, counters: Counters
+        self, scheduler: Any, draft: Draft | Trie, depths: Depths, counters: Counters
     ) -> None:
         self.scheduler = scheduler
         self.target = scheduler.tp_worker
@@ -197,7 +197,7 @@ class WithoutOverlap(BaseDriver):
 
 
 class NgramDriver(WithoutOverlap):
-    draft: Lookup
+    draft: Trie
 
     @property
     def upkeep(self) -> Upkeep:
@@ -218,7 +218,7 @@ class V1Driver(WithoutOverlap):
 
     @property
     def upkeep(self) -> Upkeep:
-        return self.draft.keeper
+        return self.draft.upkeep
 
     def start(self) -> None:
         super().start()
@@ -249,7 +249,7 @@ class V2Driver(BaseDriver):
 
     @property
     def upkeep(self) -> Upkeep:
-        return self.draft.keeper
+        return self.draft.upkeep
 
     def start(self) -> None:
         super().start()

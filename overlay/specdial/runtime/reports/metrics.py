@@ -42,6 +42,7 @@ class Metrics:
     def __init__(self, switch: Switch, labels: dict[str, Any]) -> None:
         self.switch = switch
         self.labels = labels
+        self.verdict: str | None = None  # of the self-check, once that has run
         self.due = 0.0
         self.length = RecentLength()
         self.settings: set[str] = set()  # a series of several processes cannot be removed
@@ -96,7 +97,7 @@ class Metrics:
         self.settings.add(setting)
         for each in self.settings:
             yield "setting", (("setting", each),), each == setting
-        if verdict := switch.facts.get("self_check"):
+        if verdict := self.verdict:
             for result in ("passed", "partial", "skipped", "dropped"):
                 yield "self_check", (("result", result),), verdict.startswith(result)
 

@@ -1,5 +1,6 @@
 """Which upkeep and which off step a server gets, and why. The server and `doctor` both ask here."""
 
+import enum
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -49,12 +50,28 @@ class Facts:
     verifier: Verifier | None = None  # None for a worker that can decode
 
 
+class Extend(enum.Enum):
+    """How much of SGLang's own extend of the draft an off step runs."""
+
+    NONE = enum.auto()
+    CUT = enum.auto()  # as far as attention, which writes the draft's K and V
+    WHOLE = enum.auto()
+
+
 class Choice(NamedTuple):
+    """What the configs allow. A server's checks at start-up may leave it with a slower upkeep."""
+
     upkeep: str
     upkeep_reason: str | None  # why the draft has to be kept warm
     off_step: str
     off_step_reason: str | None  # why it has to be a one-node verify
     fill_form: str | None = None
+
+    @property
+    def extend(self) -> Extend:
+        if self.upkeep == KEPT_WARM:
+            return Extend.WHOLE
+        return Extend.CUT if self.fill_form == CUT_EXTEND else Extend.NONE
 
 
 def choose(facts: Facts) -> Choice:

@@ -7,7 +7,7 @@ A draft model is parked in the same way, with a backlog in place of the fill.
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -16,36 +16,36 @@ from torch import Tensor
 
 from specdial.catalog import methods
 from specdial.control.switch import Counters
-from specdial.runtime.base import Batch, DraftUpkeep, Request
+from specdial.runtime.base import Batch, Group, ModelRunner, Request
 from specdial.runtime.upkeep import coverage
 from specdial.runtime.upkeep.backlog import Backlog
-from specdial.runtime.upkeep.choice import ROWS, Choice, Facts
+from specdial.runtime.upkeep.choice import ROWS, Choice, Extend, Facts
 from specdial.runtime.upkeep.coverage import Fill, Trial
 from specdial.runtime.upkeep.fill import Store
 from specdial.runtime.upkeep.fill_graphs import Capture, FillGraphs
 from specdial.runtime.upkeep.forward_fill import ForwardFill
-from specdial.runtime.upkeep.ways import CatchingUp, Filling, KeepingWarm
+from specdial.runtime.upkeep.ways import CatchingUp, DraftUpkeep, Filling, KeepingWarm
 from specdial.wrapping import wrap
 
 logger = logging.getLogger("specdial")
 
 
-class Filler(ABC):
-    """A draft's model runner, with the upkeep that was chosen for it."""
+class BaseDraft(ABC):
+    """A draft's model runner. It owns the draft's upkeep."""
 
-    group: Any  # the target's tensor-parallel group
-    target: Any  # its model runner
+    group: Group  # the target's tensor-parallel group
+    target: ModelRunner
     own_group: bool  # whether the draft has a parallel group of its own, as under DP attention
-    choice: Choice  # each release makes it from `facts`
+    choice: Choice  # Each release makes it from `facts`. It never changes.
 
-    def __init__(self, runner: Any, topk: int, counters: Counters) -> None:
+    def __init__(self, runner: ModelRunner, topk: int, counters: Counters) -> None:
         self.runner = runner
         self.topk = topk
         self.counters = counters
         self.table = runner.req_to_token_pool.req_to_token
         self.standalone = runner.spec_algorithm.is_standalone()
         self.keeps_states = not self.standalone  # SGLang's state of a draft model has none
-        self.keeper: DraftUpkeep = KeepingWarm(None)  # as in stock SGLang, until `start_upkeep`
+        self.upkeep: DraftUpkeep = KeepingWarm(None)  # as in stock SGLang, until `start_upkeep`
         # True after any fill, even of no rows, so that all ranks resume on the same step.
         self.any_parked = False
         self._marked: list[Request] = []  # the last requests to be parked
@@ -68,19 +68,6 @@ class Filler(ABC):
         """Of what the target hands to the draft for a token, or 0 to leave that to the fill."""
         return 0
 
-    @property
-    def kept_warm(self) -> bool:
-        return self.choice.upkeep == methods.KEPT_WARM
-
-    def needs_scope(self, rows: int) -> bool:
-        """Whether a decode step of this many requests runs the draft's own Python."""
-        keeper = self.keeper
-        if not isinstance(keeper, Filling):
-            return isinstance(keeper, KeepingWarm)
-        if keeper.graphs and keeper.graphs.holds(rows):
-            return False
-        return isinstance(keeper.fill, ForwardFill) or self.own_group
-
     def facts(self, args: Any, target: Any, backends: list[str]) -> Facts:
         """Those that every release has. `args` are the server's, and `target` is a runner."""
         pool = self.runner.token_to_kv_pool
@@ -98,43 +85,51 @@ class Filler(ABC):
 
     def start_upkeep(self, store: Store, prefill_chunk: int | None) -> None:
         if self.choice.upkeep == methods.FILL:
-            self._start_fill(store)
+            self.upkeep = self._first_sound_fill(store)
         elif self.choice.upkeep == methods.CATCH_UP:
             backlog = Backlog(self.runner, self._catch_up, prefill_chunk or 0)
-            self.keeper = CatchingUp(backlog, self.no_features)
+            self.upkeep = CatchingUp(backlog, self.no_features)
         else:
-            self.keeper = KeepingWarm(self.choice.upkeep_reason)
+            self.upkeep = KeepingWarm(self.choice.upkeep_reason)
 
-    def _start_fill(self, store: Store) -> None:
-        """The cheapest form that the check admits."""
-        candidates: list[Fill] = []
-        if self.choice.fill_form == ROWS:
-            config, pool = self.runner.model_config, self.runner.token_to_kv_pool
-            plain = type(pool).__name__ in coverage.POOLS
-            if plain and not coverage.unlisted_by_config(
-                config, self.target.model_config, [], pool.dtype
-            ):
-                kind = coverage.DRAFTS[config.hf_config.architectures[0]]
-                candidates.append(kind(self.runner.model.model, store))
-            candidates.append(ForwardFill(self.runner, self.run_rows))
-        for candidate in candidates:
-            self.try_fill(candidate)
-            if not self.kept_warm:
-                return
-            logger.info("specdial: a form of the fill was left out: %s.", self.keeper.reason)
-        self.without_rows()
+    def _first_sound_fill(self, store: Store) -> DraftUpkeep:
+        fault = None
+        for fill in self._fills(store):
+            if not (fault := self.check(fill)):
+                return self._filling(fill)
+            logger.info("specdial: a form of the fill was left out: %s.", fault)
+        return self.without_rows(fault)
 
-    def without_rows(self) -> None:  # noqa: B027
-        """A release may have one more form of the fill."""
+    def _fills(self, store: Store) -> Iterator[Fill]:
+        """The cheapest comes first."""
+        if self.choice.fill_form != ROWS:
+            return
+        config, pool = self.runner.model_config, self.runner.token_to_kv_pool
+        unlisted = coverage.unlisted_by_config(config, self.target.model_config, [], pool.dtype)
+        if type(pool).__name__ in coverage.POOLS and not unlisted:
+            kind = coverage.DRAFTS[config.hf_config.architectures[0]]
+            yield kind(self.runner.model.model, store)
+        yield ForwardFill(self.runner, self.run_rows)
+
+    def _filling(self, fill: Fill) -> Filling:
+        runs_model = isinstance(fill, ForwardFill)
+        filling = Filling(fill, self.no_features, self.counters, runs_model or self.own_group)
+        if runs_model and self._has_mrope():
+            filling.mrope = self._watch_mrope()
+        return filling
+
+    def without_rows(self, fault: str | None) -> DraftUpkeep:
+        """The upkeep of a draft that cannot be filled row by row. A release may have a faster."""
+        return KeepingWarm(fault)
 
     def capture_fill(self, largest: int, capture: Capture) -> None:
         """For decode steps of up to `largest` requests."""
-        keeper = self.keeper
-        if isinstance(keeper, Filling):
+        upkeep = self.upkeep
+        if isinstance(upkeep, Filling):
             dtype = self.runner.model_config.dtype
             states = self.table.new_zeros((largest, self.state_width()), dtype=dtype)
             with self.context(), torch.no_grad():
-                keeper.graphs = FillGraphs(keeper.fill, states, 4 if keeper.mrope else 1, capture)
+                upkeep.graphs = FillGraphs(upkeep.fill, states, 4 if upkeep.mrope else 1, capture)
 
     def _has_mrope(self) -> bool:
         """The earlier releases note it on the runner."""
@@ -164,40 +159,27 @@ class Filler(ABC):
             fault = coverage.check(candidate, self.runner, self.extend_trial, self.state_width())
         return coverage.agreed(fault, self.group)
 
-    def try_fill(self, candidate: Fill) -> None:
-        fault = self.check(candidate)
-        if fault:
-            self.keeper = KeepingWarm(fault)
-        else:
-            self.keeper = filling = Filling(candidate, self.no_features, self.counters)
-            if isinstance(candidate, ForwardFill) and self._has_mrope():
-                filling.mrope = self._watch_mrope()
-        self.choice = self.choice._replace(upkeep=self.keeper.name, upkeep_reason=fault)
-
     def no_features(self, rows: int = 0) -> Tensor:
         """For an idle DP rank, or a draft model."""
         config = self.runner.model_config
         width = getattr(config, "spec_hidden_size", config.hidden_size)
         return self.table.new_zeros((rows, width), dtype=config.dtype)
 
-    def write(self, hidden: Tensor, tokens: Tensor, positions: Tensor, slots: Tensor) -> Tensor:
-        """Fills these rows, and returns their features."""
-        return self.keeper.write(hidden, tokens, positions, slots)
-
     def write_prefill(self, batch: Batch, lens: list[int], hidden: Tensor, tails: Tensor) -> Tensor:
         """Returns the features of each request's last row, which is paired with its `tails`."""
         if not batch.reqs:
             return self.no_features()
-        return self.keeper.write_prefill(batch, lens, hidden, tails)
+        assert self.upkeep.extend is Extend.NONE, "the draft's own extend writes these rows"
+        return self.upkeep.write_prefill(batch, lens, hidden, tails)
 
     def fills_prefill(self, batch: Batch, speculate: bool) -> bool:
-        if self.keeper.takes_prefill(batch, speculate):
+        if self.upkeep.takes_prefill(batch, speculate):
             return True
         self._mark(batch.reqs, False)  # an earlier chunk may have been filled
         return False
 
     def park(self, reqs: list[Request], state: Any, features: Tensor) -> Any:
-        self.keeper.note_parked(reqs)
+        self.upkeep.note_parked(reqs)
         self.any_parked = True
         self._mark(reqs, True)
         if len(reqs) != self._no_proposal_rows:  # else steps share one
@@ -220,14 +202,14 @@ class Filler(ABC):
         self.any_parked = False
         parked = torch.tensor(rows, dtype=torch.bool).to(self.table.device, non_blocking=True)
         slots = self.table[batch.req_pool_indices, batch.seq_lens - 1].long() * parked
-        self.keeper.note_resumed(slots)
+        self.upkeep.note_resumed(slots)
         return parked, slots
 
     def forget(self) -> None:
         """Once no request and no cached text is left."""
         self.any_parked = False
         self._marked = []
-        self.keeper.forget()
+        self.upkeep.forget()
 
     def _mark(self, reqs: list[Request], parked: bool) -> None:
         if not parked or reqs != self._marked:  # most off steps have the last one's requests
@@ -244,7 +226,7 @@ def merge(state: Any, fresh: Any, parked: Tensor) -> None:
 
 
 def rows_batch(tokens: Tensor, positions: Tensor, slots: Tensor) -> dict[str, Any]:
-    """The fields of a ForwardBatch for `Filler.run_rows`. `positions` may have mrope's below."""
+    """The fields of a ForwardBatch for `BaseDraft.run_rows`. `positions` may have mrope's below."""
     plain = positions if positions.dim() == 1 else positions[0]
     return {
         "batch_size": len(tokens),

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from specdial.control.arrears import Arrears
 from specdial.control.switch import Counters
 from specdial.runtime.base import Batch, Request
 from specdial.runtime.upkeep.backlog import Backlog
+from specdial.runtime.upkeep.choice import Extend
 from specdial.runtime.upkeep.coverage import Fill
 from specdial.runtime.upkeep.fill import prefill_rows
 from specdial.runtime.upkeep.fill_graphs import FillGraphs
@@ -30,15 +32,22 @@ class NeverBehind:
     def after_speculating(self, batch: Batch) -> None:
         pass
 
+    def note_parked(self, reqs: list[Request]) -> None:
+        pass
+
+    def note_resumed(self, slots: Tensor) -> None:
+        pass
+
+    def forget(self) -> None:
+        pass
+
 
 class SharingCache(NeverBehind):
     """The draft reads the target's KV cache, which is always whole."""
 
     name = SHARED
     reason = None
-
-    def forget(self) -> None:
-        pass
+    extend: Literal[Extend.NONE] = Extend.NONE
 
 
 class Filling(NeverBehind):
@@ -46,10 +55,14 @@ class Filling(NeverBehind):
 
     name = FILL
     reason = None
-    parks = True
+    extend: Literal[Extend.NONE] = Extend.NONE
 
-    def __init__(self, fill: Fill, no_features: NoFeatures, counters: Counters) -> None:
+    def __init__(
+        self, fill: Fill, no_features: NoFeatures, counters: Counters, scoped: bool
+    ) -> None:
+        """A `scoped` fill needs the draft's parallel groups, unless a graph replays it."""
         self.fill = fill
+        self.scoped = scoped
         self.no_features = no_features
         self.counters = counters
         self.graphs: FillGraphs | None = None
@@ -85,14 +98,8 @@ class Filling(NeverBehind):
     def takes_prefill(self, batch: Batch, speculate: bool) -> bool:
         return not speculate
 
-    def note_parked(self, reqs: list[Request]) -> None:
-        pass
-
-    def note_resumed(self, slots: Tensor) -> None:
-        pass
-
-    def forget(self) -> None:
-        pass
+    def needs_scope(self, rows: int) -> bool:
+        return self.scoped and not (self.graphs and self.graphs.holds(rows))
 
 
 class CatchingUp:
@@ -100,7 +107,7 @@ class CatchingUp:
 
     name = CATCH_UP
     reason = None
-    parks = True
+    extend: Literal[Extend.NONE] = Extend.NONE
 
     def __init__(self, backlog: Backlog, no_features: NoFeatures) -> None:
         self.backlog = backlog
@@ -130,6 +137,9 @@ class CatchingUp:
         self.backlog.written(batch.out_cache_loc)
         return self.backlog.has_stale_prefix(batch)
 
+    def needs_scope(self, rows: int) -> bool:
+        return False
+
     def note_parked(self, reqs: list[Request]) -> None:
         self.backlog.note(reqs, prefill=False)
 
@@ -144,38 +154,33 @@ class KeepingWarm(NeverBehind):
     """Lets SGLang's own extend of the draft run after every step, so it stands in for nothing."""
 
     name = KEPT_WARM
-    parks = False
+    extend: Literal[Extend.WHOLE] = Extend.WHOLE
 
     def __init__(self, reason: str | None) -> None:
         self.reason = reason
 
-    def write(self, hidden: Tensor, tokens: Tensor, positions: Tensor, slots: Tensor) -> Tensor:
-        raise RuntimeError("a draft that is kept warm writes its own rows")
-
-    def write_prefill(self, batch: Batch, lens: list[int], hidden: Tensor, tails: Tensor) -> Tensor:
-        raise RuntimeError("a draft that is kept warm runs its own prefill")
-
     def takes_prefill(self, batch: Batch, speculate: bool) -> bool:
         return False
 
-    def note_parked(self, reqs: list[Request]) -> None:
-        pass
-
-    def note_resumed(self, slots: Tensor) -> None:
-        pass
-
-    def forget(self) -> None:
-        pass
+    def needs_scope(self, rows: int) -> bool:
+        return True
 
 
-class CutExtending(KeepingWarm):
+class CutExtending(NeverBehind):
     """A fill that is SGLang's own extend, which the draft stops once its attention has run."""
 
     name = FILL
-    parks = True
-
-    def __init__(self) -> None:
-        super().__init__(None)
+    reason = None
+    extend: Literal[Extend.CUT] = Extend.CUT
 
     def takes_prefill(self, batch: Batch, speculate: bool) -> bool:
         return not speculate
+
+    def needs_scope(self, rows: int) -> bool:
+        return True
+
+
+# The upkeep of a draft that has a KV cache. Those that run no extend `write` its rows themselves.
+# `takes_prefill` says whether one stands in for the draft's pass over a prefill, and `needs_scope`
+# whether a decode step of so many requests must enter the draft's parallel groups.
+DraftUpkeep = Filling | CatchingUp | KeepingWarm | CutExtending

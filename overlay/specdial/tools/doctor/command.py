@@ -18,7 +18,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from specdial import releases, tables
+from specdial import tables
 from specdial.catalog import methods
 from specdial.catalog.supported import RELEASES
 from specdial.control.settings import FIELDS, SCHEDULE, STATE, THRESHOLD, flag
@@ -28,6 +28,7 @@ from specdial.numbers import whole_number
 from specdial.patching import patcher
 from specdial.patching.tree import Tree, locate
 from specdial.quoting import abridged
+from specdial.releases import adapters
 from specdial.runtime.requests.differences import differences
 from specdial.tools.doctor import gpus, launch_line, model_names
 
@@ -204,7 +205,7 @@ def _import_launch(report: dict[str, Any], gpu: str | None, device: str | None) 
     try:
         with _quietly():
             _choose_gpu(report, gpu, device)
-            return releases.load(report["release"], "launch")
+            return adapters.launch(report["release"])
     except SpecdialError:
         raise
     except Exception as error:  # a library that does not fit torch or the driver raises anything
@@ -249,14 +250,14 @@ def _check_own_flags(given: dict[str, Any]) -> None:
 
 def _check_preview(report: dict[str, Any], preview: Any) -> None:
     from specdial.releases.common import forecast
-    from specdial.releases.common.attach import require_known
     from specdial.releases.common.launch import read_settings, translation, uses_switch
+    from specdial.releases.common.workers import require_known
     from specdial.runtime.upkeep.choice import VERIFY, choose
 
     args = preview.args
     report["max_running_requests"] = args.max_running_requests
     if args.speculative_config is not None:
-        launch = releases.load(report["release"], "launch")
+        launch = adapters.launch(report["release"])
         became = translation(preview.server_args, launch.from_modelscope)
         report["speculative_config"] = {
             key: getattr(became, key) for key in ("method", "detected_from", "flags", "warnings")

@@ -1,4 +1,4 @@
-"""Attaches the switch to one scheduler."""
+"""Hooks one scheduler's start-up, where that differs from the other generation's."""
 
 import functools
 import math
@@ -8,29 +8,37 @@ from typing import Any
 from sglang.srt.managers.io_struct import SetInternalStateReqOutput
 from sglang.srt.managers.scheduler_components import batch_result_processor, dp_attn
 from sglang.srt.mem_cache.kv_cache_configurator import KVCacheConfigurator
-from sglang.srt.model_executor.cuda_graph_config import Backend
 from sglang.srt.model_executor.forward_batch_info import CaptureHiddenMode, ForwardBatch
 from sglang.srt.model_executor.runner.eager_runner import EagerRunner
 from sglang.srt.runtime_context import get_context, get_exec, get_parallel, get_schedule, get_spec
 from sglang.srt.speculative import eagle_worker_v2
 
+from specdial.catalog import methods
+from specdial.control.switch import Counters
 from specdial.errors import SpecdialError
 from specdial.releases.common import reserve
-from specdial.releases.common.attach import BaseAttachment
-from specdial.releases.sglang_0_5_23 import pool, recurrent, stock_limits
+from specdial.releases.common.budget import GraphBudget
+from specdial.releases.common.launch import read_settings
+from specdial.releases.common.workers import driver_builder
+from specdial.releases.sglang_0_5_23 import pool, recurrent, sampling, stock_limits
 from specdial.releases.sglang_0_5_23.bounds import mrope_by_offsets
 from specdial.releases.sglang_0_5_23.depths import GraphSizes
 from specdial.releases.sglang_0_5_23.driver import CaptureSite
-from specdial.releases.sglang_0_5_23.launch import scratch_follows_speculation, why_worker
+from specdial.releases.sglang_0_5_23.launch import scratch_follows_speculation
 from specdial.releases.sglang_0_5_23.tables import SharedTables
-from specdial.runtime.base import Driver
+from specdial.runtime.base import Driver, Group, Sampling, Scheduler
+from specdial.runtime.load import SharedLoad
 from specdial.wrapping import replace, swapped, wrap
 
 
-class Attachment(BaseAttachment):
-    def __init__(self, release: str, scheduler: Any) -> None:
-        graphs = get_exec().graph.cuda_graph_config.decode.backend != Backend.DISABLED
-        super().__init__(release, scheduler, get_spec(), graphs)
+class Wiring:
+    def __init__(self, scheduler: Scheduler, budget: GraphBudget, counters: Counters) -> None:
+        self.scheduler = scheduler
+        self.budget = budget
+        self.counters = counters
+        self.preview, self.capture = budget.preview, budget.capture
+        self.spec = get_spec()
+        self.method = methods.named(self.spec.speculative_algorithm)
         stock_limits.keep(scheduler.server_args, self.preview.target)
         self.sizes = GraphSizes(self.capture)
         if self.method.drafts_a_block:
@@ -43,14 +51,14 @@ class Attachment(BaseAttachment):
         self.sizes.scratch_rows = self._size_scratch()
         recurrent.commit_after_every_verify()
         if get_exec().mamba.enable_linear_replayssm_spec:
-            recurrent.keep_room_in_rings(max(self.widths.values()))
+            recurrent.keep_room_in_rings(budget.widest)
         # As under SGLang's adaptive mode: this Qwen index cannot be shared between runtime states.
         replace(eagle_worker_v2, _qsa_index_share_requested=lambda config: False)
         # SGLang may size the KV pool from what is left after this method.
         wrap(scheduler, "init_all_cuda_graphs", self._capture)
 
     def _size_scratch(self) -> int | None:
-        ceiling, plan = self.settings.max_batch, self.graphs
+        ceiling, plan = read_settings(self.spec).max_batch, self.budget.plan
         if ceiling is None or not scratch_follows_speculation(self.scheduler.server_args):
             return None
         # A batch is padded to a graph's size, or to what the ranks can share.
@@ -64,50 +72,56 @@ class Attachment(BaseAttachment):
     def _reserve(self, stock: Any, configurator: Any, *args: Any) -> int:
         available = functools.partial(stock, configurator, *args)
         with pool.measured_once():
-            cap = self.fit_into(pool.of(configurator, available, self.preview))
+            cap = self.budget.fit_into(pool.of(configurator, available, self.preview))
             if cap != get_schedule().max_running_requests:
                 get_context().override("specdial", max_running_requests=cap)
-            needed = self.graph_cost.memory.total
+            needed = self.budget.cost.memory.total
             left = int(available()) - needed
         reserve.require_room(left, needed)
         return left
 
     def _tuning_buffers(self, stock: Any, runner: Any) -> Any:
-        requests = self.tuning_batch(runner._eager_max_bs)
+        requests = self.budget.tuning_batch(runner._eager_max_bs)
         with swapped(runner, _eager_max_bs=min(requests, self.sizes.scratch_rows or requests)):
             return stock(runner)
 
     def _capture(self, stock: Any) -> None:
-        build = self.find_driver()
-        started = time.perf_counter()
+        build = driver_builder(self.method, "sglang_0_5_23", self.scheduler.draft_worker)
+        started, full = time.perf_counter(), self.budget.plan.full_depth
         try:
             stock()
         except Exception as error:
             if not self.preview.own_range:
                 raise
             raise SpecdialError(
-                f"Graphs could not be captured at depth {self.graphs.full_depth}, the deepest that "
+                f"Graphs could not be captured at depth {full}, the deepest that "
                 f"auto chose. Set a lower --speculative-num-steps. The cause: {error}"
             ) from error
         if self.capture.setup.lower_depths:
-            self.capture.announce(self.graphs.full_depth, time.perf_counter() - started)
+            self.capture.announce(full, time.perf_counter() - started)
         self.captured = build(CaptureSite(self.scheduler, self.counters, self.capture, self.sizes))
 
-    def attach_steps(self) -> Driver:
+    def driver(self) -> Driver:
         every_row = CaptureHiddenMode.FULL  # a prefill's result has, whatever the server's mode is
         replace(batch_result_processor, get_server_return_hidden_states_mode=lambda: every_row)
-        if get_parallel().attn_dp_size > 1:
-            self.share_load(dp_attn.SchedulerDPAttnAdapter, dp_attn.MLPSyncBatchInfo)
         return self.captured
 
-    @property
-    def why(self) -> str:
-        return why_worker(get_schedule())
+    def sampling(self, chain: bool, width: int) -> Sampling:
+        return sampling.attach(self.scheduler, chain, width)
+
+    def share(self, load: SharedLoad) -> None:
+        wrap(dp_attn.SchedulerDPAttnAdapter, "prepare_mlp_sync_batch", load.measure)
+        wrap(dp_attn.MLPSyncBatchInfo, "all_gather", load.gather)
 
     @property
-    def group(self) -> Any:
+    def has_dp_attention(self) -> bool:
+        return bool(get_parallel().attn_dp_size > 1)
+
+    @property
+    def group(self) -> Group:
         return get_parallel().tp_group
 
+    @property
     def speaks_for_its_requests(self) -> bool:
         return bool(get_parallel().attn_tp_rank == 0)
 

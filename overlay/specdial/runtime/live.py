@@ -6,9 +6,13 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
+from specdial.control import changes
 from specdial.control.settings import FIELDS, Settings, SettingsError
 from specdial.control.spelling import BENCHED, check_spelling
+from specdial.control.status import Status
 from specdial.control.switch import Switch
+from specdial.runtime.base import Scheduler
+from specdial.runtime.reports.metrics import Metrics
 from specdial.wrapping import wrap
 
 logger = logging.getLogger("specdial")
@@ -37,8 +41,9 @@ class LiveControl:
     def __init__(
         self,
         switch: Switch,
+        status: Callable[[], Status],
         answer: Callable[[str | None], Any],
-        is_idle: Callable[[], bool],
+        metrics: Metrics | None,
         hears_alone: bool,
     ) -> None:
         """`answer` makes the reply to a change from its refusal, if any.
@@ -48,15 +53,19 @@ class LiveControl:
         """
         self.switch = switch
         self.answer = answer
-        self.is_idle = is_idle
+        self.status = status
+        self.metrics = metrics
         self.hears_alone = hears_alone
         self.waiting: deque[Callable[[], None]] = deque()
         self.latest: Settings | None = None  # of the changes that wait
-        self.on_change: Callable[[], None] = lambda: None
+
+    def install(self, scheduler: Scheduler) -> None:
+        wrap(scheduler, "get_internal_state", self.report)
+        wrap(scheduler, "set_internal_state", self.update)
 
     def report(self, stock: Any, request: Any) -> Any:
         reply = stock(request)
-        status = {**self.switch.status(), "idle": self.is_idle()}
+        status = self.status()
         ours = {**self.switch.settings.values(), BENCHED: self.switch.benched, "specdial": status}
         # A copy, since SGLang may hand out the dictionary of its ServerArgs itself.
         reply.internal_state = {**reply.internal_state, **ours}
@@ -71,7 +80,8 @@ class LiveControl:
             if others := request.server_args.keys() - {*ours, BENCHED}:
                 # SGLang may report success for keys that it rejects, so half could be applied.
                 raise SettingsError(f"Set {', '.join(sorted(others))} in a request of its own.")
-            self.latest = self.switch.checked((self.latest or self.switch.settings).updated(ours))
+            wanted = (self.latest or self.switch.settings).updated(ours)
+            self.latest = changes.checked(self.switch, wanted)
         except SettingsError as error:
             if self.switch.logs:
                 logger.warning(REFUSED, error)
@@ -92,6 +102,8 @@ class LiveControl:
 
     def _change_to(self, settings: Settings, benched: bool) -> None:
         self.switch.change_to(settings, benched)
+        changes.warn_beyond_graphs(self.switch, settings)
         if self.latest is settings:
             self.latest = None
-        self.on_change()
+        if self.metrics:  # an idle server has no step that would publish it
+            self.metrics.publish(going_idle=True)

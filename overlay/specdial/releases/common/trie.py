@@ -10,7 +10,7 @@ from specdial.wrapping import swapped, wrap
 FEED_EVERY = 64  # tokens of a request. SGLang inserts on a thread, so a resume waits for few.
 
 
-class Lookup(NeverBehind):
+class Trie(NeverBehind):
     """The upkeep of n-gram's trie."""
 
     name = TRIE

@@ -1,78 +1,67 @@
 """What runs around each step of a scheduler: decides it, hands it to the driver and counts it."""
 
-from typing import Any
-
-from sglang.srt.model_executor.forward_batch_info import ForwardMode
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from specdial.catalog import methods
-from specdial.control.switch import HIDDEN_STATES, IMAGES, Counters, Load, Switch
-from specdial.releases.common.launch import Preview
-from specdial.releases.common.live import LiveControl
+from specdial.control.switch import HIDDEN_STATES, IMAGES, Switch
 from specdial.runtime import load
-from specdial.runtime.base import Batch, Driver, Forward, Result, Sampling, Step
+from specdial.runtime.base import (
+    NO_STEP,
+    Batch,
+    Driver,
+    Forward,
+    Request,
+    Result,
+    Sampling,
+    Scheduler,
+    Step,
+)
 from specdial.runtime.clock import StepClock
 from specdial.runtime.reports.metrics import Metrics
 from specdial.runtime.requests.accept_rates import ProposedDrafts
 from specdial.runtime.requests.hidden import FinalStates
 from specdial.runtime.requests.sampling import SamplingGuard
-from specdial.wrapping import swapped, wrap
-
-DECODE = ForwardMode.DECODE  # SGLang's predicates cost a step more than the decision does
+from specdial.wrapping import wrap
 
 
-def is_prefill(batch: Any) -> bool:
-    mode = batch.forward_mode
-    return bool(batch.is_extend_in_batch or (mode is not DECODE and mode.is_extend()))
+class Serving(NamedTuple):
+    """What the loop needs to know of the server."""
+
+    decode_mode: object  # SGLang's ForwardMode.DECODE. Its predicates cost more than a decision.
+    multimodal: bool
+    disaggregated: bool
 
 
-class StepHooks:
-    """The part of an attachment that runs while it serves. `BaseAttachment` sets these fields."""
+@dataclass(eq=False)
+class StepLoop:
+    """A step is decided in `_run_batch`, run in `_forward` and counted in `_process`.
 
-    scheduler: Any
-    preview: Preview
+    Under overlap scheduling the next step is decided and run before this one is counted.
+    """
+
+    scheduler: Scheduler
+    serving: Serving
     switch: Switch
-    counters: Counters
-    proposed: ProposedDrafts
     driver: Driver
     sampling: Sampling
     guard: SamplingGuard
-    live: LiveControl
     clock: StepClock
     final_states: FinalStates
-    metrics: Metrics | None
-    always_drafts_prefill: bool
-    shares_load: bool
-    agreed: Load
-    step: Step
-    ordinary: list[Any] | None
+    proposed: ProposedDrafts
+    metrics: Metrics | None = None
+    shared: load.SharedLoad | None = None  # under DP attention
+    step: Step = field(default=NO_STEP, init=False)  # the latest
+    # The latest step's requests, if nothing but their number mattered to the decision.
+    ordinary: list[Request] | None = field(default=None, init=False)
 
-    def share_load(self, synchroniser: Any, info_class: Any) -> None:
-        """Adds each rank's load to the counts that DP attention gathers before every step."""
-
-        def measure(stock: Any, *args: Any) -> Any:
-            self.agreed = self._load(args[-1])
-            return stock(*args)
-
-        def gather(stock: Any, info: Any, *args: Any, **kwargs: Any) -> None:
-            packed = load.pack(info.num_tokens_for_logprob, self.agreed)
-            if self.live.waiting:
-                packed |= load.CHANGE_WAITS
-            with swapped(info, num_tokens_for_logprob=packed):
-                stock(info, *args, **kwargs)
-            gathered = info.global_num_tokens_for_logprob
-            info.global_num_tokens_for_logprob, self.agreed = load.unpack(gathered)
-            if self.live.waiting and max(gathered) < 0:  # every rank has set the sign bit
-                self.live.make_change()
-
-        self.shares_load = True
-        wrap(synchroniser, "prepare_mlp_sync_batch", measure)
-        wrap(info_class, "all_gather", gather)
-
-    def _load(self, batch: Any) -> Load:
-        return load.local_load(batch, self.scheduler.running_batch.reqs, self.guard)
+    def install(self) -> None:
+        wrap(self.scheduler, "run_batch", self._run_batch)
+        wrap(self.scheduler.draft_worker, "forward_batch_generation", self._forward)
+        wrap(self.scheduler, "process_batch_result", self._process)
 
     def _run_batch(self, stock: Any, batch: Batch, *args: Any, **kwargs: Any) -> Result:
-        decodes = batch.forward_mode is DECODE
+        decodes = batch.forward_mode is self.serving.decode_mode
         if decodes or not batch.forward_mode.is_prebuilt():
             same = decodes and batch.reqs == self.ordinary and not batch.is_extend_in_batch
             self.step = self._decide_again() if same else self._decide(batch)
@@ -82,24 +71,29 @@ class StepHooks:
         return stock(batch, *args, **kwargs)
 
     def _decide(self, batch: Batch) -> Step:
-        switch, driver = self.switch, self.driver
-        now = self.agreed if self.shares_load else self._load(batch)
+        switch, driver, serving = self.switch, self.driver, self.serving
+        if self.shared:
+            now = self.shared.agreed
+        else:
+            now = load.local_load(batch, self.scheduler.running_batch.reqs, self.guard)
         eager = now.unverifiable == HIDDEN_STATES
         self.ordinary = None
-        if is_prefill(batch):
+        mode = batch.forward_mode
+        if batch.is_extend_in_batch or (mode is not serving.decode_mode and mode.is_extend()):
             # Only the draft's own extend has the embeddings of images. A larger code may hide them.
-            images = now.unverifiable >= IMAGES and self.preview.target.is_multimodal
-            drafts = switch.prefill(now) or self.always_drafts_prefill or images
+            images = now.unverifiable >= IMAGES and serving.multimodal
+            # A PD peer may speculate at once on what it is sent, so it needs a proposal.
+            drafts = switch.prefill(now) or serving.disaggregated or images
             return Step(switch.full_depth if drafts else 0, True, now, eager)
         owed = driver.upkeep.owed(batch.reqs) if driver.any_parked else None
         depth = switch.decode(now, owed)
         catches_up = owed is not None and (depth > 0 or switch.catching_up)
         # Under DP attention the agreed load does not say which rank has them.
-        declining = self.guard.declining(batch.reqs) if now.declining or self.shares_load else ()
+        declining = self.guard.declining(batch.reqs) if now.declining or self.shared else ()
         if switch.auto or switch.watched:
             switch.learner.tally.count(len(batch.reqs), len(declining))
         switch.ledger.launched()
-        special = self.shares_load or now.unverifiable or now.declining
+        special = self.shared or now.unverifiable or now.declining
         if not special and driver.upkeep.name != methods.CATCH_UP:
             self.ordinary = list(batch.reqs)
         return Step(depth, False, now, eager, catches_up, declining, switch.cause)
@@ -124,7 +118,7 @@ class StepHooks:
             self._time(batch, step)
         if step.catches_up:
             tokens = driver.upkeep.catch_up(batch, wholly=verifies)
-            self.counters.caught_up_tokens += tokens
+            self.switch.counters.caught_up_tokens += tokens
             self.clock.caught_up(tokens)
         if verifies and driver.any_parked:
             driver.resume(batch)
@@ -167,7 +161,7 @@ class StepHooks:
             self.switch.ledger.prefilled()
         else:
             self.switch.ledger.decoded(step.depth, step.cause, step.load.running, self.step.prefill)
-        if step and step.depth and batch.forward_mode is DECODE:
+        if step and step.depth and batch.forward_mode is self.serving.decode_mode:
             accepted = self.driver.accepted(result)
             if step.declining:  # they say nothing of the draft
                 declining = set(step.declining)

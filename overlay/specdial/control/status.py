@@ -1,0 +1,49 @@
+"""The status of one scheduler, as `/server_info` gives it. docs/operating.md explains it."""
+
+from typing import TypedDict
+
+
+class Counts(TypedDict):
+    """The fields of `switch.Counters`."""
+
+    speculative_steps: int
+    plain_steps: int
+    switches: int
+    draft_forwards: int
+    filled_tokens: int
+    plain_graph_steps: int
+    verified_requests: int
+    accepted_tokens: int
+    caught_up_tokens: int
+    fill_graph_steps: int
+
+
+class Times(TypedDict):
+    decode_seconds: float
+    seconds_saved_over_plain: float | None
+    seconds_saved_over_always_on: float | None
+
+
+class SwitchStatus(Counts, Times):
+    threshold: int | str | None
+    resume_threshold: int | None
+    schedule: str | None
+    speculating: bool
+    depth: int
+    reason: str
+    requests: int
+    held_back: str | None
+    estimated_gain: float | None
+
+
+class Status(SwitchStatus):
+    release: str
+    version: str
+    method: str
+    worker: str
+    off_step: str
+    draft_upkeep: str
+    draft_upkeep_reason: str | None
+    self_check: str | None
+    auto_state: str | None
+    idle: bool
