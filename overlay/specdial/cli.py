@@ -14,17 +14,17 @@ from specdial.quoting import abridged
 COMMANDS = {
     "apply-patches": ("specdial.patching.command", "patch SGLang, check it, or revert it"),
     "doctor": ("specdial.tools.doctor.command", "say what a server with these flags would get"),
-    "status": ("specdial.operating.status", "show what running servers do, and what it saves"),
+    "status": ("specdial.operating.status", "show what running servers do, and the time saved"),
     "set": ("specdial.operating.change", "give running servers a threshold, auto or a schedule"),
     "draft": ("specdial.drafts.command", "check a draft, convert it, or see its vocabulary"),
-    "gpu-check": ("specdial.tools.gpucheck.command", "check the switch on this machine's GPU"),
+    "gpu-check": ("specdial.tools.gpucheck.command", "check specdial on this machine's GPU"),
     "bench": ("specdial.tools.bench.command", "compare ways of serving, and say which flag to use"),
     "simulate": (
         "specdial.tools.simulation.command",
-        "score the policies against cost models of GPUs",
+        "try auto and fixed thresholds on cost models of GPUs",
     ),
-    "drift": ("specdial.patching.drift", "report which patches and hooks fit an SGLang version"),
-    "refresh-patches": ("specdial_dev.patching.refresh", "regenerate a series from an edited tree"),
+    "drift": ("specdial.patching.drift", "say whether specdial fits an SGLang version"),
+    "refresh-patches": ("specdial_dev.patching.refresh", "regenerate the patches, in a clone"),
 }
 
 

@@ -62,7 +62,7 @@ def test_the_report_passes_on_the_cpu(tmp_path):
     for title, report in reports.items():
         assert title.startswith("CPU, imitated graphs, random tiny model, EAGLE-3, default")
         assert_whole(report)
-        assert "(the fill)" in report
+        assert "(its cache is written without running it)" in report
 
 
 @by_default_on("0.5.9")

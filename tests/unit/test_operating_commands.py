@@ -282,7 +282,7 @@ def test_bad_input_is_refused_before_any_server_is_asked(replica, command, argum
 @pytest.mark.parametrize(
     ("url", "key", "message"),
     [
-        ("{host}", "secret\r\n", "has no switch"),  # so the key was taken
+        ("{host}", "secret\r\n", "runs without specdial"),  # so the key was taken
         ("{host}", "a\nsecret", "A key must be one line of ASCII"),
         ("http://:secret@{host}", "", "--url must look like"),
     ],

@@ -37,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     def add(name: str, summary: str) -> argparse.ArgumentParser:
         one = actions.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         one.add_argument("--target", required=True, help=f"the model that is served: {DRAFT}")
-        one.add_argument("--revision", help="of a draft on the Hub")
+        one.add_argument("--revision", help="the revision of a draft on the Hub")
         return one
 
     checking = add("check", "exit 0 if a draft is sound, 1 if it has faults, 2 if it is unreadable")
@@ -47,10 +47,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         one.add_argument(
             "--release",
             choices=LOADERS,
-            help="for this SGLang, patched, in place of the installed one",
+            help="judge for this SGLang, patched, in place of the installed one",
         )
         one.add_argument(
-            "--context-length", type=count_argument(1), help="if the server is given one"
+            "--context-length", type=count_argument(1), help="the server's --context-length"
         )
     checking.add_argument(
         "--algorithm",

@@ -47,8 +47,8 @@ def seconds_argument(text: str) -> float:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("urls", nargs="+", metavar="URL", help="a server, such as http://127.0.0.1:30000")
-    add("--api-key", help="of the servers; or set SPECDIAL_API_KEY")
-    add("--admin-api-key", help="of the servers; or set SPECDIAL_ADMIN_API_KEY")
+    add("--api-key", help="the servers' key; or set SPECDIAL_API_KEY")
+    add("--admin-api-key", help="the servers' admin key; or set SPECDIAL_ADMIN_API_KEY")
     add("--timeout", type=seconds_argument, default=10, help="seconds for a reply (default 10)")
     add("--json", action="store_true", help="print one line of JSON")
 

@@ -145,12 +145,12 @@ def _taps(review: Review) -> int:
     """How many states `fc` is given. An id names the layer whose output is taken."""
     ids, target = _setting(review, "target_layer_ids"), review.target
     if ids is None:
-        review.notes.append("It names no target_layer_ids, so SGLang spreads its taps evenly.")
+        review.notes.append("It names no target_layer_ids, so SGLang picks evenly spread ones.")
         return int(review.config.get("num_hidden_layers") or 0)
     last = target.visits - 1 - (target.architecture in NO_LAST_TAP)
     shown = f"target_layer_ids is {ids!s:.80}"
     if not ids or min(ids) < 0 or max(ids) > last:
-        problem = f"{shown}, but SGLang can tap only layers 0 to {last} of this target."
+        problem = f"{shown}, but SGLang can read only layers 0 to {last} of this target."
         review.found("taps-range", CRASH, problem, NO_START, OTHER_TARGET)
     elif ids != sorted(set(ids)) and is_dense(review.config):
         problem = f"{shown}, but the target hands over each layer once, in rising order."
@@ -192,7 +192,7 @@ def _modules(review: Review, taps: int) -> Shapes:
     if fc and not packed and fc.shape[:1] == (width,) and fc.shape != modules["fc"]:
         problem = (
             f"fc takes {fc.shape[-1] / width:g} of the target's layers, but the config has SGLang "
-            f"tap {taps}."
+            f"read {taps}."
         )
         fix = "Set dflash_config.target_layer_ids to the layers that it was trained on."
         review.found("taps-count", CRASH, problem, NO_START, fix)

@@ -32,12 +32,12 @@ def fits_target(review: Review) -> bool:
         joined = taps.count(review) * target.width
         if fc and fc.dtype in FLOATS and len(fc.shape) == 2 and fc.shape[1] != joined:
             problem = (
-                f"Its fc takes {fc.shape[1]:,} values, but {taps.count(review)} taps of the target "
+                f"Its fc takes {fc.shape[1]:,} values, but {taps.count(review)} target layers "
                 f"are {joined:,}."
             )
             if fc.shape[1] % target.width == 0:
                 fix = (
-                    f"List its {fc.shape[1] // target.width} taps in the config. Or give the "
+                    f"List its {fc.shape[1] // target.width} layers in the config. Or give the "
                     "target that it was trained for."
                 )
                 return not review.found("taps-count", CRASH, problem, NO_START, fix)

@@ -47,7 +47,7 @@ def check(review: Review) -> None:
             CRASH,
             problem,
             FAILS,
-            "Check that this is the draft's target, and correct its tap ids.",
+            "Check that this is the draft's target, and correct its layer ids.",
         )
     elif len(taps) != 3 and not review.loader.general:
         problem = (
@@ -56,21 +56,21 @@ def check(review: Review) -> None:
         review.found("taps-count", CRASH, problem, NO_START, "Use SGLang 0.5.23 or later.")
     elif config.get("num_aux_hidden_states") not in (None, len(taps)):
         problem = (
-            f"num_aux_hidden_states is {count(review)}, but the config leads to {len(taps)} taps."
+            f"num_aux_hidden_states is {count(review)}, but the config reads {len(taps)} layers."
         )
         review.found(
-            "taps-count", CRASH, problem, FAILS, f"List the taps in eagle_config.{TAP_IDS}."
+            "taps-count", CRASH, problem, FAILS, f"List the layers in eagle_config.{TAP_IDS}."
         )
     elif len(taps) * target.width == review.width and review.has("fc"):
-        problem = "The taps are exactly as wide as the draft, so SGLang skips its fc."
+        problem = "Its inputs from the target are exactly as wide as it is, so SGLang skips its fc."
         review.found("fc-skipped", SILENT, problem, WORSE, ASK_PUBLISHER)
     elif taps != default_taps(target.layers) and not (
         review.loader.general or review.loader.patched
     ):
-        problem = f"{review.sglang} records its CUDA graphs with the default taps, not {taps}."
+        problem = f"{review.sglang} makes its CUDA graphs read the default layers, not {taps}."
         review.found("taps-ignored", SILENT, problem, WORSE, "Run `specdial apply-patches`.")
     elif len(taps) != 3 and not review.loader.graphs_fit_taps:
-        problem = f"The draft takes {len(taps)} taps, and {review.sglang} sizes its graphs for 3."
+        problem = f"The draft reads {len(taps)} layers, and {review.sglang} sizes its graphs for 3."
         effect = "The server stops while it captures CUDA graphs."
         fix = "Use SGLang 0.5.23 or later, or pass --disable-cuda-graph."
         review.found("taps-count", SUSPECT, problem, effect, fix)
@@ -119,8 +119,9 @@ def _from_nested(review: Review) -> list[int] | None:
     meant, read = _boundaries(ids, convention), _read(review, ids)
     if meant == read:
         return meant
+    kind = "layers' inputs" if convention == BOUNDARIES else "layers' outputs"
     problem = (
-        f"The tap ids {ids} {'are' if certain else 'look like'} {convention}, so the draft needs "
+        f"The layer ids {ids} {'are' if certain else 'look like'} {kind}, so the draft needs "
         f"the inputs of layers {meant}. {review.sglang} gives it those of {read}."
     )
     severity, effect = (
@@ -143,9 +144,9 @@ def _from_top_level(review: Review) -> list[int] | None:
     elif as_outputs == default and review.dialect != "speculators":
         problem = (
             f"{key} is {ids} at the top level, which SGLang ignores. vLLM would take them as "
-            "boundaries, but they look like the default taps, counted as outputs."
+            "layers' inputs, but they look like the default ones, counted as layers' outputs."
         )
-        effect = "If they are boundaries, each tap is one layer late."
+        effect = "If they are inputs, the draft reads each state one layer late."
         fix = "Convert the draft. That takes them as outputs; nest them, less 1, if they are not."
         review.found("taps-convention", SUSPECT, problem, effect, fix)
         return default

@@ -15,7 +15,7 @@ def check_block(review: Review) -> None:
         ways.append("set_dspark_layers_to_capture")
     if package is not None and classes.lacking(package, name, ways) == ways:
         problem = f"In the installed {review.sglang}, {name} lacks {' and '.join(ways)}."
-        fix = "Use a release of SGLang in which it can be tapped, or another method."
+        fix = "Use a release of SGLang that passes its states to a draft, or another method."
         review.found("target-class", CRASH, problem, NO_START, fix)
 
 

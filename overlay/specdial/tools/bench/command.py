@@ -45,30 +45,40 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--prompts", "files of prompts or logged requests", type=Path, nargs="+", metavar="FILE")
     add("--sample", "prompts to draw, in equal shares from the files", 128, type=count)
     add("--url", "measure this running server, by changing its threshold live")
-    add("--api-key", "of that server; or set SPECDIAL_API_KEY")
-    add("--admin-api-key", "of that server; or set SPECDIAL_ADMIN_API_KEY")
-    names = ", ".join(variants.NAMES)
-    add("--variants", f"from {names}", nargs="+", choices=variants.NAMES, metavar="NAME")
+    add("--api-key", "that server's key; or set SPECDIAL_API_KEY")
+    add("--admin-api-key", "that server's admin key; or set SPECDIAL_ADMIN_API_KEY")
+    names = f"the ways of serving to compare: {', '.join(variants.NAMES)}"
+    add("--variants", names, nargs="+", choices=variants.NAMES, metavar="NAME")
     usual_parts = f"{' '.join(USUAL_PARTS)}; none beside --rate or --arrivals"
-    parts = f"what to run; cached is the sweep with cached prompts (default: {usual_parts})"
+    parts = (
+        "what to run: sweep holds each of --loads, cached does so with cached prompts, trace and "
+        "timeline change between two loads, hover keeps crossing the threshold, resume checks the "
+        "draft after speculation was off, and cross-check uses SGLang's own load generator "
+        f"(default: {usual_parts})"
+    )
     add("--parts", parts, nargs="+", choices=PARTS, metavar="PART")
-    add("--loads", "requests in the sweep", LOADS, type=count, nargs="+", metavar="N")
-    ends = "the trace's loads (default: the sweep's ends)"
+    add("--loads", "the numbers of requests at once", LOADS, type=count, nargs="+", metavar="N")
+    ends = "the two loads of the changing load (default: the least and most of --loads)"
     add("--trace", ends, type=count, nargs=2, metavar=("QUIET", "BUSY"))
     rates = {"type": _at_least(0.001), "nargs": "+"}
     add("--rate", "Poisson arrivals, in requests a second", metavar="R", **rates)
     replay = "replay these times and lengths, in Azure's or Mooncake's format"
     add("--arrivals", replay, type=Path, metavar="FILE")
-    add("--rate-scale", "of --arrivals (default: 1)", metavar="X", **rates)
-    add("--arrival-seconds", "of arrivals in a round of --rate or --arrivals", 30, type=seconds)
-    add("--pairs", "rounds", ENOUGH_PAIRS, type=count)
+    add(
+        "--rate-scale",
+        "replay --arrivals this many times as fast (default: 1)",
+        metavar="X",
+        **rates,
+    )
+    add("--arrival-seconds", "how long a round of --rate or --arrivals lasts", 30, type=seconds)
+    add("--pairs", "how many times each measurement is repeated", ENOUGH_PAIRS, type=count)
     add("--seconds", "about how long a burst lasts at the smallest load", 6, type=seconds)
-    add("--trace-seconds", "the same for each half of the trace, and a hover", 6, type=seconds)
-    add("--answers", "for each client in a burst (default: as fit those seconds)", type=count)
+    add("--trace-seconds", "how long each load of --trace lasts", 6, type=seconds)
+    add("--answers", "answers for each client in a burst (default: as fit --seconds)", type=count)
     add("--warm-up", "seconds in which auto and adaptive learn first", 30, type=amount)
-    add("--tokens", "the most in an answer", 256, type=count)
+    add("--tokens", "the most tokens in an answer", 256, type=count)
     add("--ignore-eos", "every answer runs to that limit", action="store_true")
-    add("--temperature", "of the requests that set none", 0, type=amount)
+    add("--temperature", "for the requests that set no temperature", 0, type=amount)
     add(
         "--cold", "flush the prefix cache before each burst, as is the default", action="store_true"
     )

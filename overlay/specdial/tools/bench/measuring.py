@@ -92,9 +92,9 @@ def _one_server(args: argparse.Namespace) -> tuple[Plan, RunSettings, str | None
         loads = rounds.plan.batches
         with targets.running(args.url, keys, names, loads) as live:
             if any(target.largest < max(loads) for target in live):
-                note = "on is left out above --speculative-max-batch-size."
+                note = "The variant on is left out above --speculative-max-batch-size."
                 if args.rate or args.arrivals:
-                    note += " To have it under set arrivals, keep --loads within that."
+                    note += " To have it under --rate or --arrivals, keep --loads within that."
                 rounds.result.notes.append(note)
             rounds.prepare(live, own=False)
             rounds.run(live)

@@ -14,14 +14,19 @@ FIGURES = (
     *("answer ms", "p99", "held"),
 )
 NEEDS = {
-    "sweep": "a variant that reaches one of --loads",
-    "cached": "a variant that reaches one of --loads",
+    "sweep": "a variant that can run one of --loads",
+    "cached": "a variant that can run one of --loads",
     "trace": "two different loads",
     "timeline": "two different loads, and a variant besides the control and the adaptive ones",
     "hover": "the threshold variant, with a threshold above 0",
     "cross-check": "plain or off, and SGLang's load generator",
-    "resume": "always running at the same time as a variant with the switch",
+    "resume": "always running at the same time as threshold, auto, off or on",
 }
+LEGEND = [
+    "TPOT is the time for each token, and TTFT the time to the first. Each is a median.",
+    "accept is the tokens from a speculative step, and on is the share of steps that speculated.",
+    "held is the mean number of requests in flight. In trace and hover, the load keeps changing.",
+]
 FALLING_BEHIND = 2  # a burst of arrivals that lasts this many times its span had a growing queue
 FIGURE_COLUMNS = [
     Column(title, "left" if title in ("load", "variant") else "right") for title in FIGURES
@@ -68,7 +73,7 @@ def _figures(result: Result) -> list[str]:
         )
         for row in result.summary["rows"]
     ]
-    return tables.table(FIGURE_COLUMNS, rows) if rows else []
+    return [*tables.table(FIGURE_COLUMNS, rows), *LEGEND] if rows else []
 
 
 def _ratios(result: Result) -> list[str]:
@@ -131,8 +136,8 @@ def _on_the_load(result: Result) -> list[str]:
     scheduled = [burst for burst in result.bursts if burst["part"] in SCHEDULED]
     if scheduled:
         notes.append(
-            "Under set arrivals, a ratio is of the tokens a second that a request gets, with its "
-            "wait and its prefill."
+            "Under --rate and --arrivals, a ratio compares the tokens a second that one request "
+            "gets, with its wait and its prefill."
         )
     for burst in scheduled:
         lasted = sum(burst["latency_ms"]) / 1000 / max(burst["held"], 0.01)

@@ -76,7 +76,7 @@ def _connect(url: str, key: str | None) -> tuple[Client, dict[str, Any]]:
     states = info.get("internal_states") if isinstance(info, dict) else None
     if not states or "specdial" not in states[0]:
         raise SpecdialError(
-            f"{base} has no switch. Start it with --speculative-disable-batch-threshold."
+            f"{base} runs without specdial. Start it with --speculative-disable-batch-threshold."
         )
     return Client(base, key), info
 

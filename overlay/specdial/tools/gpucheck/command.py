@@ -1,4 +1,4 @@
-"""Checks the switch on this machine's GPU. Any other flags go to the servers."""
+"""Checks specdial on this machine's GPU. Any other flags go to the servers."""
 
 import argparse
 import contextlib
@@ -22,15 +22,15 @@ Check = Callable[[Plan, Launch, Servers], Iterator[Finding]]
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--target", help="default: a random model and its draft, with no download")
+    add("--target", help="the model to serve (default: a random one, with no download)")
     add("--draft", help="an EAGLE-3 draft; leave it out if the target holds its own (MTP)")
-    add("--shape", choices=("tiny", "llama-8b"), help="of the random model (default: tiny)")
+    add("--shape", choices=("tiny", "llama-8b"), help="the random model's size (default: tiny)")
     add("--device", choices=("cuda", "cpu"), default="cuda", help="cpu imitates the graphs")
     add("--backend", nargs="+", help=f"attention backends (default: {DEFAULT} flashinfer triton)")
-    add("--worker", nargs="+", choices=("v1", "v2"), help="where a release has two (default: both)")
-    add("--in-turn", action="store_true", help="for a model that does not fit twice")
+    add("--worker", nargs="+", choices=("v1", "v2"), help="SGLang's workers (default: all)")
+    add("--in-turn", action="store_true", help="run one server at a time, to save memory")
     add("--pairs", type=int, default=10, help="bursts to time on each server (default: 10)")
-    sizes = "at which to time each depth's step (default: 1 4 16)"
+    sizes = "the batch sizes at which steps are timed (default: 1 4 16)"
     add("--batch-sizes", nargs="+", type=int, default=[1, 4, 16], metavar="N", help=sizes)
     add("--report", type=Path, metavar="FILE", help="also write the report here")
     # The bundle changes these.

@@ -15,8 +15,8 @@ from specdial.tools.server import Server
 LONG_CONTEXT = 8192  # in all; from here some attention backends take another path
 LONG_PROMPT = 600
 WHILE_OFF = {
-    "fill": "the fill",
-    "catch-up": "it catches up later",
+    "fill": "its cache is written without running it",
+    "catch-up": "it reads the missed text later",
     "none": "n-gram has no draft model",
     "shared": "it reads the target's KV",
 }
@@ -34,7 +34,7 @@ def upkeep(status: dict[str, Any], passes: int) -> Finding:
     if status["draft_upkeep"] in WHILE_OFF:
         passed, how = passes == 0, WHILE_OFF[status["draft_upkeep"]]
     else:
-        passed, how = None, f"kept warm, because {status['draft_upkeep_reason']}"
+        passed, how = None, f"it runs on every step, because {status['draft_upkeep_reason']}"
     return Finding("draft", passed, f"{passes} passes while off ({how})")
 
 
@@ -56,7 +56,7 @@ def threshold(server: Server, ids: Tokens) -> tuple[list[Finding], Exercise, int
         Finding(
             "graphs",
             added["plain_graph_steps"] == added["plain_steps"] > 0,
-            "{plain_graph_steps} of {plain_steps} off steps replayed one".format(**added),
+            "{plain_graph_steps} of {plain_steps} steps while off used a graph".format(**added),
         ),
     ]
     equality = Exercise(Finding("equality", True, "across the threshold"), ids, outputs)

@@ -1,4 +1,4 @@
-"""Runs the real policies against cost models of GPUs, and scores them against an oracle."""
+"""Tries auto and fixed thresholds on cost models of GPUs, against the best possible choices."""
 
 import argparse
 import sys
@@ -61,14 +61,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     loads = parser.add_mutually_exclusive_group().add_argument
     add("--profile", nargs="+", choices=PROFILES, metavar="NAME", help=", ".join(PROFILES))
     add("--bench", type=Path, metavar="FILE", help="fit a profile to a result of `specdial bench`")
-    loads("--load", nargs="+", choices=traces.LOADS, help="default: all")
+    loads("--load", nargs="+", choices=traces.LOADS, help="built-in loads (default: all)")
     loads("--trace", type=Path, help="a CSV file: times, and the requests running from then on")
     loads("--arrivals", type=Path, metavar="FILE", help="requests, in Azure's or Mooncake's format")
-    add("--rate-scale", type=_scale, nargs="+", metavar="X", help="of --arrivals (default: 1)")
+    add("--rate-scale", type=_scale, nargs="+", metavar="X", help="speed-ups of --arrivals")
     add("--whole", action="store_true", help="do not shorten a long --arrivals or --trace")
     seeds = count_argument(1, below=1001)
     add("--seeds", type=seeds, default=5, help="runs for each load (default: 5)")
-    add("--noise", type=_share, default=0.2, help="of a step's timing (default: 0.2)")
+    add("--noise", type=_share, default=0.2, help="noise in step times (default: 0.2)")
     add("--plot", type=Path, help="draw throughput by batch size, or the trace, in a PNG or SVG")
 
 
