@@ -30,7 +30,7 @@ def test_it_foresees_the_fallback(tiny):
     report = tiny.doctor("chain", *flags, "--enable-hierarchical-cache", environment=variables)
     assert report["draft_upkeep"] == "extend"
     assert "copied elsewhere" in report["draft_upkeep_reason"]
-    verifies = any("one-node verify" in cost for cost in report["costs_while_off"])
+    verifies = any("slower verify pass" in cost for cost in report["costs_while_off"])
     assert verifies == (report["off_step"] == "verify") == (not HAS_V1)
 
 

@@ -5,7 +5,7 @@ import os
 import traceback
 from pathlib import Path
 
-from specdial.tools.doctor import command
+from specdial.tools.doctor import checks
 from support import RELEASE
 
 FILE = "doctor.json"
@@ -19,8 +19,8 @@ def ask(flags, folder):
         os.waitpid(child, 0)
         return
     try:
-        report = command.new_report() | {"release": RELEASE}
-        command.check_launch(report, flags)
+        report = checks.new_report() | {"release": RELEASE}
+        checks.check_launch(report, flags)
         Path(folder, FILE).write_text(json.dumps(report))
     except BaseException:
         traceback.print_exc()

@@ -14,6 +14,14 @@ ENTRY_POINTS = "specdial.methods"
 # The ways to keep a draft whole while off, by the names that the status gives them.
 FILL, CATCH_UP, KEPT_WARM, TRIE = "fill", "catch-up", "extend", "none"
 SHARED = "shared"  # the draft reads the target's KV cache, and has none of its own
+# The same for people. The status has the reason for the braces.
+WHILE_OFF = {
+    FILL: "the draft does not run, and a cheap write keeps its KV cache complete",
+    KEPT_WARM: "the draft runs on one token in every step, because {}",
+    CATCH_UP: "the draft does not run, and reads the text that it missed later",
+    TRIE: "no n-grams are looked up",
+    SHARED: "the draft does not run, and has no KV cache of its own",
+}
 
 
 class Shape(NamedTuple):

@@ -36,13 +36,6 @@ logger = logging.getLogger("specdial")
 
 # Before 1.0.1 these are applied by position, which a tree's accepted path does not follow.
 IN_A_TREE = {"penalties", "min_new_tokens"}
-WHILE_OFF = {
-    methods.FILL: "the draft's KV is filled",
-    methods.KEPT_WARM: "the draft's KV is kept warm by its own extend, because {}",
-    methods.CATCH_UP: "the draft does not run, and catches up later",
-    methods.TRIE: "nothing is looked up",
-    methods.SHARED: "the draft does not run, and has no KV of its own",
-}
 
 
 class Attachment:
@@ -178,6 +171,6 @@ class Attachment:
             type(self.scheduler.draft_worker).__name__,
             self.preview.why,
             self.switch.settings.describe(),
-            WHILE_OFF[upkeep.name].format(upkeep.reason),
+            methods.WHILE_OFF[upkeep.name].format(upkeep.reason),
         )
         self.budget.announce(self.driver.depths)
