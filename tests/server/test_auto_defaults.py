@@ -49,7 +49,7 @@ def test_a_ceiling_that_holds_auto_back_is_named(tiny):
         server.generate([[5, 6]], {"max_new_tokens": 1})  # or 0.5.9 answers no control call
         result = run(server, [Request(prompts(1)[0], 12)] * 2, "auto")
         assert not any(step["on"] for step in result.steps if step["requests"] == 2)
-        assert "a ceiling holds auto back" in server.log
+        assert "specdial: auto expects more from depth" in server.log
         assert "speculation ends at 1 requests" in server.status()["held_back"]
 
 

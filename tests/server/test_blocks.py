@@ -140,7 +140,8 @@ def test_a_skipped_fill_fails_the_test(tiny, worker):
 def test_the_self_check_replaces_a_skipped_fill(tiny, worker):
     with tiny.start(worker, fault="skipped_context", sound=False) as server:
         status = server.status()
-        assert status["self_check"].startswith("dropped the direct fill for the worker's own: the")
+        assert status["self_check"].startswith("dropped the direct fill for the worker's own: ")
+        assert "since the draft's pass after it differs" in status["self_check"]
         assert status["off_step"] == "decode"
         assert_resumes_as_always_on(tiny, server, watch_draft=True)
 

@@ -33,7 +33,7 @@ def test_a_depth_that_cannot_be_captured_is_dropped(tiny, more):
 def test_a_decode_step_that_cannot_be_captured_becomes_a_verify(tiny):
     options = {"environment": fleet.GRAPHS, "fault": "refused_decode"}
     with tiny.start("overlap", *FLAGS, **options) as server:
-        assert "off steps are one-node verifies, since decode steps could not" in server.log
+        assert "verify pass runs while off, since decode steps could not" in server.log
         assert server.status()["off_step"] == "verify"
         result = run(server, WAVE, 2)
     assert result.tokens == tiny.greedy(WAVE)

@@ -63,6 +63,6 @@ def test_graphs_that_take_far_more_than_their_estimate_cost_reach_and_not_the_la
     sound = count(QWEN, AUTO)
     ours = count(QWEN, AUTO, before=functools.partial(overruns.each_graph_takes, 128 << 20))
     assert ours.started, ours.log
-    assert "found the memory for graphs spent, and will not be used" in ours.log
+    assert "has no memory left for its graphs, and will not be used" in ours.log
     assert 23 < ours.target_graphs < sound.target_graphs
     assert ours.kv_tokens == sound.kv_tokens

@@ -164,7 +164,8 @@ def test_a_hybrid_runs_more_requests_than_its_scratch_holds(tmp_path):
 def test_a_cut_extend_that_writes_nothing_is_dropped(tiny):
     with tiny.start("overlap", fault="cut_too_early", sound=False) as server:
         status = server.status()
-        assert status["self_check"].startswith("dropped the fill: its proposals after a fill")
+        assert status["self_check"].startswith("dropped the fill: ")
+        assert "a shortcut moves its guesses" in status["self_check"]
         assert (status["draft_upkeep"], status["off_step"]) == ("extend", "decode")
         assert run(server, WAVE, THRESHOLD).tokens == tiny.greedy(WAVE)
 

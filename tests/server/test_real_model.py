@@ -57,7 +57,7 @@ def test_the_small_model_drafts_for_the_larger_one(requests):
 def test_in_bfloat16_the_check_accepts_the_fill_and_rejects_a_wrong_one(smol):
     with smol.start("chain", "--dtype", "bfloat16") as server:
         assert server.status()["draft_upkeep"] == "fill"
-        assert "the fill differs" in server.probe("check_fill", "position")
+        assert "K and V differ" in server.probe("check_fill", "position")
 
 
 @pytest.mark.full  # it depends on real step times

@@ -123,7 +123,7 @@ def test_it_sees_wrong_keys_of_a_sparse_indexer(tmp_path):
     with models.start("overlap", "--skip-server-warmup", **options) as server:
         (finding,) = findings(server)
         assert finding.startswith("dropped the decode step for a one-node verify: its logits")
-        assert finding.endswith("after a prompt of 127 tokens")
+        assert "after a prompt of 127 tokens, so SGLang's slower verify pass runs" in finding
         assert server.probe("status")["off_step"] == "verify"
         assert MISSED in server.log
 

@@ -15,7 +15,7 @@ def test_in_half_precision_the_check_accepts_the_fill_and_rejects_wrong_ones(tin
         assert server.status()["draft_upkeep"] == "fill"
         assert server.probe("check_fill", None) is None
         for mistake in MISTAKES:
-            assert "the fill differs" in server.probe("check_fill", mistake)
+            assert "K and V differ" in server.probe("check_fill", mistake)
         switched = run(server, WAVE, THRESHOLD)
         assert switched.modes == [True, False, True]
         assert switched.accepted > 10
@@ -24,7 +24,7 @@ def test_in_half_precision_the_check_accepts_the_fill_and_rejects_wrong_ones(tin
 @pytest.mark.parametrize(
     ("worker", "fault", "reason"),
     [
-        ("tree", "miswritten_fill", "the fill differs from the draft's own K and V"),
+        ("tree", "miswritten_fill", "K and V differ from the draft's own"),
         ("overlap", "unlisted_draft", "the draft has more than one layer"),
     ],
 )
@@ -52,7 +52,7 @@ def assert_fills(tiny, server, form):
 @pytest.mark.skipif(HAS_V1, reason="only the later worker's extend can be cut")
 def test_rows_that_fail_their_check_give_way_to_a_cut_extend(tiny):
     with tiny.start("tree", fault="miswritten_fill") as server:
-        assert "the fill differs from the draft's own K and V" in server.log
+        assert "K and V differ from the draft's own" in server.log
         assert_fills(tiny, server, "CutExtending")
 
 

@@ -55,7 +55,7 @@ def test_a_wrong_estimate_costs_reach(monkeypatch, caplog, factor):
     capture = device.build()
     assert device.held <= device.size / 2
     assert capture.plan.reach(0) == 512
-    assert capture.plan.reach(5) < 128 or capture.dropped[5] == "found the memory for graphs spent"
+    assert capture.plan.reach(5) < 128 or capture.dropped[5] == "has no memory left for its graphs"
     assert "graphs take more memory than was reserved" in caplog.text or capture.dropped
     assert set(device.built) == {0, 1, 2, 3, 5} - capture.dropped.keys()
 
@@ -84,7 +84,7 @@ def test_a_depth_that_fails_is_dropped_and_the_rest_are_built(monkeypatch, caplo
 def test_an_off_step_that_fails_gives_way_to_another_kind(monkeypatch, caplog):
     device = Device(monkeypatch, failing=[0])
     assert device.build(lambda: True).dropped == {}
-    assert device.built[0] == 0 and "off steps are one-node verifies" in caplog.text
+    assert device.built[0] == 0 and "verify pass runs while off" in caplog.text
 
 
 def test_without_an_off_step_the_launch_ends_and_names_the_cause(monkeypatch):

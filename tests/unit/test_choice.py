@@ -56,7 +56,7 @@ def test_any_draft_of_one_layer_is_filled_by_rows(changes, verifier):
     [
         ({"draft": draft(index_topk=2048)}, "sparse attention"),
         ({"draft_backends": ["fa3", "aiter"]}, "the aiter attention backend"),
-        ({"draft_pool": "SWAKVPool"}, "no fill for a SWAKVPool"),
+        ({"draft_pool": "SWAKVPool"}, "cannot write its cache in a SWAKVPool"),
         ({"shards_slots": True}, "shards its slots"),
     ],
 )

@@ -31,7 +31,7 @@ def test_a_depth_stays_within_its_limit_and_the_status_names_it(caplog):
     world = World(PROFILES["mixture-of-experts"], lambda _: 64)
     assert {depth for depth, _, _ in simulate(world, steps=600, switch=switch).steps} == {0, 1}
     assert switch.status()["held_back"].endswith("takes 20 requests")
-    assert caplog.text.count("a ceiling holds auto back") == 1
+    assert caplog.text.count("specdial: auto expects more from depth") == 1
     switch.decode(Load(2, 2))
     assert switch.status()["held_back"] is None
     with pytest.raises(SettingsError, match="Depth 7 can take up to 20 requests"):

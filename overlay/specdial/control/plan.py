@@ -87,7 +87,7 @@ class AutoPolicy:
         index = range_of(requests)
         depth = self.plan.depths[index]
         if requests > self.limits.get(depth, math.inf):  # the last range has no upper end
-            return Decision(0, f"batch of {requests} is above the ceiling of depth {depth}")
+            return Decision(0, f"batch of {requests} is too large for depth {depth}")
         if depth:
             known = self.plan.compared >> index & 1
             gain = f"{self.plan.gains[index] / 100}x plain" if known else "most"

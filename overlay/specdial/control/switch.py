@@ -240,7 +240,7 @@ class Switch:
         if reason := self.held_back():
             self._told_of_ceiling = True
             logger.warning(
-                "specdial: a ceiling holds auto back: %s. %s sets it, at a cost in memory.",
+                "specdial: %s. Raise %s to allow it, at a cost in memory.",
                 reason,
                 flag(MAX_BATCH),
             )

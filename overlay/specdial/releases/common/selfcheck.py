@@ -73,7 +73,7 @@ class Checker:
             logger.warning("specdial: %s.", dropped)
         hybrid = hasattr(self.scheduler.req_to_token_pool, "get_mamba_indices")
         if (hybrid or is_sparse(self.budget.preview.target)) and driver.replace_off_step():
-            logger.warning("specdial: off steps are one-node verifies, which need no proof.")
+            logger.warning("specdial: to be safe, SGLang's slower verify pass runs while off.")
 
     def _prove(self) -> Proof:
         if envs.SGLANG_SIMULATE_ACC_LEN.get() > 0:

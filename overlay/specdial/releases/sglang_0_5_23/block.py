@@ -199,7 +199,10 @@ class BlockDriver(BaseDriver):
             fault = f"its check fails with {failure!r}"
         fault = agreed(fault, get_parallel().tp_group)
         self.fills_directly = fault is None
-        return fault and f"dropped the direct fill for the worker's own: {fault}"
+        return fault and (
+            "dropped the direct fill for the worker's own: SGLang writes the draft's cache in "
+            f"place of specdial's shortcut, since {fault}"
+        )
 
     def _last_pass(self, run: Callable[[], object]) -> Tensor:
         seen, stock = [], self.draft.runner.forward

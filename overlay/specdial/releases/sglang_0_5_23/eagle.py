@@ -66,13 +66,13 @@ class EagleDriver(BaseDriver):
         else:
             errors = (cut - whole).norm(dim=1) / whole.norm(dim=1)
             error, allowed = float(errors.median()), TOLERANCE[self.draft.runner.model_config.dtype]
-            fault = (
-                None if error <= allowed else f"its proposals after a fill differ by {error:.1%}"
-            )
+            fault = None if error <= allowed else f"a shortcut moves its guesses by {error:.1%}"
         if fault := agreed(fault, self.draft.group):
             self.draft.upkeep = KeepingWarm(fault)
             self.depths.follow_upkeep()
-        return fault and f"dropped the fill: {fault}"
+        return fault and (
+            f"dropped the fill: the draft must run in every step to keep its cache, since {fault}"
+        )
 
     def _proposal(self, run: Callable[[], object]) -> Tensor:
         """The draft's states as the last step of the run begins to draft."""

@@ -68,7 +68,9 @@ class Capture:
                 continue
             failure = self._attempt(depth, make, discard)
             if failure and not depth and replace_off():
-                self._warn("off steps are one-node verifies, since decode steps %s", failure)
+                self._warn(
+                    "SGLang's slower verify pass runs while off, since decode steps %s", failure
+                )
                 failure = self._attempt(depth, make, discard)
             if not failure:
                 expected += self._needs(depth)
@@ -90,7 +92,7 @@ class Capture:
             shared = (size for size in sizes if size % self.plan.alignment == 0)
             half = max((size for size in shared if size <= sizes[-1] / 2), default=0)
             if half < LEAST_REACH:
-                self._drop(depth, "found the memory for graphs spent")
+                self._drop(depth, "has no memory left for its graphs")
                 return
             self.plan = self.plan.up_to(depth, half)
         if (reach := self.plan.reach(depth)) < planned:

@@ -254,7 +254,10 @@ class Proof:
 
         fault = off_fault()
         if fault and replace_off_step():
-            self.dropped.append(f"dropped the decode step for a one-node verify: {fault}")
+            self.dropped.append(
+                f"dropped the decode step for a one-node verify: {fault}, so SGLang's slower "
+                "verify pass runs on one token while speculation is off"
+            )
             fault = off_fault()
         if fault:
             raise SpecdialError(

@@ -126,7 +126,7 @@ def why_verify(facts: Facts) -> str | None:
         f"{VARIABLE} asks for it": worker.wanted == VERIFY,
         f"{facts.method.label} has no decode step in this worker": not facts.method.decodes_off,
         "the target's KV pool compresses runs of tokens": worker.compresses,
-        f"the {worker.backend} backend is not covered": worker.backend not in DECODING,
+        f"specdial has no decode step for {worker.backend}": worker.backend not in DECODING,
         # A block draft's writer takes its slots from SGLang's own plan of the decode step.
         SHARDED: facts.shards_slots and not facts.method.drafts_a_block,
         "--enable-linear-replayssm needs the lengths on the host": worker.host_cursors,

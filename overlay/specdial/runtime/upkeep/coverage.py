@@ -56,9 +56,9 @@ def why_not_by_rows(draft: Any, backends: Sequence[str], pool: str) -> str | Non
     if is_sparse(draft):
         return "the draft's sparse attention keeps keys of its own"
     if unknown := [name for name in backends if name not in BACKENDS]:
-        return f"there is no fill for the {unknown[0]} attention backend"
+        return f"specdial cannot write its cache under the {unknown[0]} attention backend"
     if pool not in (*POOLS, HYBRID_POOL):
-        return f"there is no fill for a {pool}"
+        return f"specdial cannot write its cache in a {pool}"
     return None
 
 
@@ -66,7 +66,7 @@ def unlisted_by_config(draft: Any, target: Any, backends: list[str], kv_dtype: A
     """Why the shorter way does not cover these ModelConfigs, or None if it does."""
     config = draft.hf_config
     if config.architectures[0] not in DRAFTS:
-        return f"there is no fill for {config.architectures[0]}"
+        return f"specdial cannot write the cache of {config.architectures[0]}"
     kind = DRAFTS[config.architectures[0]]
     if kind is not NextNFill and config.num_hidden_layers != 1:  # MTP shares the target's config
         return "the draft has more than one layer"
@@ -77,9 +77,9 @@ def unlisted_by_config(draft: Any, target: Any, backends: list[str], kv_dtype: A
     if target.is_multimodal or "mrope_section" in (getattr(config, "rope_scaling", None) or {}):
         return "the model is multimodal"
     if kv_dtype != draft.dtype:
-        return f"there is no fill for a KV cache of {kv_dtype}"
+        return f"specdial cannot write a KV cache of {kv_dtype}"
     if unknown := [name for name in backends if name not in BACKENDS]:
-        return f"there is no fill for the {unknown[0]} attention backend"
+        return f"specdial cannot write its cache under the {unknown[0]} attention backend"
     return None
 
 
@@ -135,7 +135,7 @@ def check(fill: Fill, draft: Any, extend: Callable[[Trial], None], width: int = 
     try:
         fill.write(fill.features(hidden), trial.tokens, positions, trial.slots)
     except Exception as error:  # whatever it is, the draft has a slower way
-        return f"the fill fails on this draft with {error!r}"
+        return f"the shortcut that writes its cache fails with {error!r}"
     return next(filter(None, map(mismatch, expected, take_written())), None)
 
 

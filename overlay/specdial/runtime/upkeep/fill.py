@@ -88,4 +88,4 @@ def mismatch(expected: torch.Tensor, filled: torch.Tensor) -> str | None:
     allowed = TOLERANCE.get(expected.dtype, FP8_TOLERANCE)
     if error <= allowed:  # false for NaN, as when nothing was written
         return None
-    return f"the fill differs from the draft's own K and V by {error:.1%}"
+    return f"the shortcut's K and V differ from the draft's own by {error:.1%}"

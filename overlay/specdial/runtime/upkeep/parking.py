@@ -97,7 +97,7 @@ class BaseDraft(ABC):
         for fill in self._fills(store):
             if not (fault := self.check(fill)):
                 return self._filling(fill)
-            logger.info("specdial: a form of the fill was left out: %s.", fault)
+            logger.info("specdial: a shortcut for the draft's cache is not used, since %s.", fault)
         return self.without_rows(fault)
 
     def _fills(self, store: Store) -> Iterator[Fill]:
