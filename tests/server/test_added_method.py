@@ -8,11 +8,10 @@ import pytest
 from specdial import cli
 from specdial.operating.client import RequestError
 from specdial.tools.bench import fleet as bench_fleet
-from support import HAS_V1, NEWEST, RELEASE, faults
+from support import HAS_V1, RELEASE, faults
 from support.forked import ForkedServer
 from support.runs import ALWAYS, THRESHOLD, Request, prompts, run, wave
 
-pytestmark = [] if RELEASE == NEWEST else pytest.mark.full
 with_a_driver = pytest.mark.skipif(HAS_V1, reason="the toy has one for the later workers only")
 PARROT = ["--speculative-algorithm", "PARROT"]  # after n-gram's flags, so it takes its place
 
@@ -46,6 +45,7 @@ def test_doctor_refuses_a_depth_that_it_lacks(tiny):
 
 
 @with_a_driver
+@pytest.mark.full
 def test_it_is_benchmarked(tiny, tmp_path, monkeypatch):
     server = functools.partial(ForkedServer, fault="with_toy_method")
     monkeypatch.setattr(bench_fleet, "Server", server)

@@ -2,23 +2,22 @@
 
 import pytest
 
-from support import HAS_V1, architectures, fleet
+from support import architectures, fleet
 from support.runs import assert_switched_cleanly, prompts, run, wave
 
-pytestmark = pytest.mark.proof
 WAVE = wave(prompts(5), long=40)
 
 
 @pytest.mark.parametrize(
     ("name", "upkeep"),
     [
-        pytest.param("experts", "fill", marks=[] if HAS_V1 else pytest.mark.full),
+        pytest.param("experts", "fill", marks=pytest.mark.full),
         ("sliding_window", "catch-up"),
-        ("grouped_attention_with_a_useful_mtp", "fill"),
+        pytest.param("grouped_attention_with_a_useful_mtp", "fill", marks=pytest.mark.full),
         pytest.param("eagle_for_qwen", "fill", marks=pytest.mark.full),
     ],
 )
-@pytest.mark.parametrize("worker", ["overlap", pytest.param("chain", marks=pytest.mark.full)])
+@pytest.mark.parametrize("worker", fleet.EACH_CLASS)
 def test_switching(tmp_path, name, upkeep, worker):
     target, draft, algorithm = getattr(architectures, name)(tmp_path)
     models = fleet.Models(target, draft, "--disable-hybrid-swa-memory")  # the CPU has one pool

@@ -22,7 +22,7 @@ def without_a_depth(tiny, worker, *more, environment=None):
     return ForkedServer(flags, {**variables, **(environment or {})})
 
 
-@pytest.mark.parametrize("worker", ["overlap", *fleet.in_full_only("chain")])
+@pytest.mark.parametrize("worker", fleet.EACH_CLASS)
 def test_auto_picks_its_own_depths_and_has_graphs_beyond_48(tiny, worker):
     flags = [SIZES, 2, 48, 64, "--context-length", 64]
     with without_a_depth(tiny, worker, *flags, environment=fleet.GRAPHS) as server:
@@ -42,6 +42,7 @@ def test_auto_picks_its_own_depths_and_has_graphs_beyond_48(tiny, worker):
             assert {step["depth"] for step in result.steps} == {depth}
 
 
+@pytest.mark.full
 def test_a_ceiling_that_holds_auto_back_is_named(tiny):
     """A warm-up would speculate, and what auto then expects would depend on the clock."""
     flags = ["--speculative-max-batch-size", 1, "--skip-server-warmup"]

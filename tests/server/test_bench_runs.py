@@ -18,8 +18,6 @@ PROMPTS = ["Count to ten", "Name three colours", "What is the sea?"]
 if RELEASE == "0.5.9":  # it ignores the cache salt, so a burst must not repeat a prompt
     PROMPTS.append("Spell a long word")
 SHORT = ["--loads", 1, 4, "--pairs", 2, "--answers", 1, "--trace-seconds", 0.1, "--warm-up", 0]
-# By default on one release, and under --full on all.
-pytestmark = [] if RELEASE == "0.5.23" else pytest.mark.full
 
 
 @pytest.fixture
@@ -93,6 +91,7 @@ def test_a_running_server_gets_its_setting_back_after_a_signal(tiny, bench, monk
     assert "cut short" in capsys.readouterr().out
 
 
+@pytest.mark.full
 def test_side_by_side_the_servers_run_at_once_on_their_own_clocks(tiny, bench, monkeypatch):
     stock, meeting, clocked = rounds.Rounds.burst, threading.Barrier(2, timeout=120), []
 

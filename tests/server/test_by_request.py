@@ -21,7 +21,6 @@ from support.runs import (
 )
 from support.upstream import imported
 
-pytestmark = pytest.mark.proof
 PROMPTS = prompts(8, seed=3)
 MODES = (ALWAYS, 0, Flip(0.5, seed=1))
 GENERATING = [path for path in fields.ROUTES if path not in fields.FROM_A_PREFILL]
@@ -35,7 +34,7 @@ PENALTIES = {
 }
 
 
-@pytest.fixture(params=fleet.EVERY_METHOD)
+@pytest.fixture(params=fleet.EVERY_VERIFIER)
 def worker(request):
     return request.param
 
@@ -68,7 +67,15 @@ def assert_only_the_first_declines(plain, server, sampling, **options):
     return expected
 
 
-@pytest.mark.parametrize("name", PENALTIES)
+# "rewards" has all three penalties at once, so only one worker takes them one by one.
+EXACT = [("overlap", name) for name in PENALTIES] + [
+    pytest.param(worker, name, marks=pytest.mark.full)
+    for worker in ("chain", "tree", *fleet.VERIFIERS)
+    for name in ("rewards", "min_new_tokens")
+]
+
+
+@pytest.mark.parametrize(("worker", "name"), EXACT)
 def test_a_penalty_is_exact_at_each_position(tiny, plain, server, worker, name):
     requests = [Request(prompt, 60, sampling=PENALTIES[name]) for prompt in PROMPTS[:3]]
     requests.insert(1, Request(PROMPTS[3], 70))
@@ -84,6 +91,7 @@ def test_a_penalty_is_exact_at_each_position(tiny, plain, server, worker, name):
         assert (first + sum(others) > 0) == penalises_drafts(worker)
 
 
+@pytest.mark.parametrize("worker", [*fleet.EVERY_VERIFIER, *fleet.in_full_only("chain")])
 def test_min_new_tokens_ends_inside_an_accepted_run(plain, server, worker):
     counts = range(1, 14)
     requests = [
@@ -104,7 +112,7 @@ def test_a_penalised_request_that_joins_late(plain, server):
     assert result.modes == [True]
 
 
-@pytest.mark.parametrize("worker", ["overlap", *fleet.in_full_only("chain")])
+@pytest.mark.parametrize("worker", fleet.EACH_CLASS)
 def test_one_penalised_request_in_eight_keeps_the_accepted_tokens(server):
     requests = [Request(prompt, 100) for prompt in PROMPTS]
     before = run(server, requests, ALWAYS).accepted
@@ -112,6 +120,7 @@ def test_one_penalised_request_in_eight_keeps_the_accepted_tokens(server):
     assert run(server, requests, ALWAYS).accepted >= 0.95 * before > 0
 
 
+@pytest.mark.parametrize("worker", [*fleet.EVERY_VERIFIER, *fleet.in_full_only("draft-model")])
 def test_a_request_that_opts_out(plain, server):
     assert_only_the_first_declines(plain, server, OPTS_OUT)
     alone = run(server, [Request(prompt, 9, sampling=OPTS_OUT) for prompt in PROMPTS[:2]], ALWAYS)

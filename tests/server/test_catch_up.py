@@ -4,7 +4,6 @@ import pytest
 
 from support.runs import ALWAYS, THRESHOLD, Request, draft_kv_gap, prompts, run
 
-pytestmark = pytest.mark.proof
 CHUNK = 32
 LONG = prompts(2, seed=7, shortest=60, longest=64)
 

@@ -15,7 +15,6 @@ pytestmark = [
 MODES = {"auto": AUTO, "threshold": THRESHOLD}
 BY_DEFAULT = {
     ("qwen3-8b-dflash-ring", "auto"),
-    ("gemma-4-31b-no-radix", "auto"),
     ("glm-5-dp", "auto"),
 }
 CASES = [

@@ -12,8 +12,9 @@ from support.runs import RETRACTIONS, THRESHOLD, Request, prompts, run
 
 @pytest.mark.parametrize(
     "worker",
-    [pytest.param("overlap", marks=pytest.mark.once), *fleet.in_full_only("plain-overlap")],
+    ["overlap", "plain-overlap"],
 )
+@pytest.mark.full
 def test_experts_are_routed_afresh_in_each_replay(tmp_path, worker):
     """A tiny DeepSeek-V3 with pages, mixed chunks and retraction, against eager decoding."""
     models = fleet.Models(*architectures.latent_attention_with_mtp(tmp_path)[:2])

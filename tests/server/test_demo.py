@@ -33,6 +33,7 @@ def assert_all_end(processes):
     assert [process for process in alive if process.status() != psutil.STATUS_ZOMBIE] == []
 
 
+@pytest.mark.full
 def test_the_demo_switches_and_matches_plain_decoding():
     with start() as demo:
         output, servers = read_until(demo, "tok/s")

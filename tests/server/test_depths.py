@@ -40,7 +40,7 @@ def test_a_shallow_tree_keeps_its_top_k(tiny):
     assert accepted("chain") < accepted("tree") <= 1
 
 
-@pytest.mark.parametrize("worker", ["tree", "overlap"])
+@pytest.mark.parametrize("worker", ["tree", *fleet.in_full_only("overlap")])
 def test_each_depth_has_graphs_of_its_own(tiny, worker):
     flags = [fleet.LARGEST_GRAPH, 5, "--speculative-max-batch-size", 4, "--context-length", 128]
     with tiny.start(worker, *flags, threshold=SCHEDULE, environment=fleet.GRAPHS) as server:

@@ -6,10 +6,8 @@ from support import fleet, since
 from support.distribution import EVERYONE, REPEATING, REWARDS, exact, fit
 from support.runs import OPTS_OUT, assert_switched_cleanly, prompts, wave
 
-pytestmark = pytest.mark.proof
 
-
-@pytest.fixture(params=fleet.EVERY_METHOD)
+@pytest.fixture(params=fleet.EVERY_VERIFIER)
 def worker(request):
     return request.param
 
@@ -27,7 +25,8 @@ def test_sampled_answers_follow_the_target(server, mode, expected):
 
 
 @pytest.mark.skipif(not since("1.0.1"), reason="0.5.23 refuses this draft's smaller vocabulary")
-@pytest.mark.parametrize("fault", [None, pytest.param("by_blocks", marks=pytest.mark.full)])
+@pytest.mark.parametrize("fault", [None, "by_blocks"])
+@pytest.mark.full
 def test_with_rejection_sampling_answers_follow_the_target(tiny, expected, fault):
     with tiny.start("overlap", "--speculative-use-rejection-sampling", fault=fault) as server:
         p_value, accepted = fit(server, "flipping", expected)
@@ -36,6 +35,7 @@ def test_with_rejection_sampling_answers_follow_the_target(tiny, expected, fault
         assert_switched_cleanly(server, wave(prompts(5)), tiny.greedy(wave(prompts(5))))
 
 
+@pytest.mark.full
 def test_a_biased_verifier_fails_the_test(tiny, expected):
     with tiny.start("overlap", "--speculative-accept-threshold-acc", 0.7) as server:
         assert fit(server, EVERYONE, expected)[0] < 1e-6
@@ -54,6 +54,7 @@ def test_penalised_answers_follow_the_target(tiny, server, worker):
     assert accepted > 50
 
 
+@pytest.mark.full
 def test_a_verify_that_leaves_its_drafts_uncounted_fails_the_test(tiny):
     server = tiny.start("chain", fault="penalties_of_the_root")
     with server, pytest.raises(AssertionError, match="an answer that the target never gives"):

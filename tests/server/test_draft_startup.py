@@ -12,8 +12,6 @@ from support.dialects import TAP_IDS, Checkpoint
 from support.forked import ForkedServer, in_fork
 from support.served_drafts import SKIP, convert, unless_it_crashes, verifies
 
-pytestmark = pytest.mark.proof
-
 
 def refusal(models, *more):
     flags, variables = models.flags("chain")

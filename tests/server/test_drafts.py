@@ -16,7 +16,6 @@ from support.dialects import TAP_IDS, Checkpoint
 from support.eagle import Reference
 from support.served_drafts import SKIP, convert, unless_it_crashes, verifies
 
-pytestmark = pytest.mark.proof
 QUICK = ("--skip-tokenizer-init", "--skip-server-warmup")
 QUESTIONS = [
     "Tom has 12 apples and gives 5 to Ann. How many are left?",
@@ -73,6 +72,7 @@ def trained():
     return Trained()
 
 
+@pytest.mark.full
 def test_a_draft_with_many_faults_converts_back_to_the_same_acceptance(trained, tmp_path):
     draft = dialects.rope_parameters(dialects.own_embedding(trained.checkpoint()))
     draft.set(num_hidden_layers=40, max_position_embeddings=256).drop("head_dim")

@@ -30,9 +30,7 @@ def assert_answers(models, server):
 
 @pytest.mark.skipif(since("1.0.1"), reason="this release refuses them under speculation")
 class TestServed:
-    @pytest.mark.parametrize(
-        "worker", [pytest.param("chain", marks=pytest.mark.proof), *fleet.in_full_only("overlap")]
-    )
+    @pytest.mark.parametrize("worker", ["chain", *fleet.in_full_only("overlap")])
     def test_eagle3(self, tiny, worker):
         with tiny.start(worker, *FLAGS) as server:
             assert_answers(tiny, server)

@@ -7,7 +7,6 @@ from specdial.operating.client import RequestError
 from support import HAS_V1, RELEASE, families, fleet, limits, since
 from support.runs import ALWAYS, THRESHOLD, Request, prompts, relative_gap, run, wave
 
-pytestmark = pytest.mark.proof
 newest = pytest.mark.skipif(not since("1.0.1"), reason="the CPU back end has them from 1.0.1")
 WAVE = wave(prompts(5), long=36, short=6)
 FP8 = ["--kv-cache-dtype", "fp8_e4m3"]
@@ -87,7 +86,7 @@ def as_plain(models, **options):
         case("nemotron_h"),
         case("glm_5", full=False, graphs=True),
         case("deepseek_v3_2"),
-        case("gpt_oss", full=False),
+        case("gpt_oss"),
         case("kimi"),
         case("kimi", "--tp-size=2"),
     ],
@@ -115,7 +114,7 @@ def test_glm_5_with_fp8_kv_on_two_ranks_with_dp_attention(tmp_path):
         assert {step["requests"] for step in idle} == {0}
 
 
-@pytest.mark.parametrize("worker", ["overlap", *fleet.in_full_only("chain")])
+@pytest.mark.parametrize("worker", fleet.EACH_CLASS)
 def test_fp8_kv_with_its_scales(tiny, worker):
     models = fleet.Models(tiny.target, tiny.draft, *FP8)
     with models.start(worker, fault="kv_scales") as server:

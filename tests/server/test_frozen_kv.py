@@ -8,14 +8,11 @@ import numpy as np
 import pytest
 
 from specdial.runtime.upkeep.choice import VARIABLE
-from support import HAS_V1, fleet, gemma, gpu_backends, since, soak, trees
+from support import HAS_V1, fleet, gemma, gpu_backends, soak, trees
 from support.distribution import EVERYONE, exact, fit
 from support.runs import OPTS_OUT, THRESHOLD, Flip, Request, prompts, run, wave
 
-pytestmark = [
-    pytest.mark.skipif(HAS_V1, reason="these releases refuse it"),
-    *([] if since("1.0.1") else [pytest.mark.full]),
-]
+pytestmark = pytest.mark.skipif(HAS_V1, reason="these releases refuse it")
 WAVE = wave(prompts(5), long=48, short=6)
 SCHEDULE = "1:3,2:2,3:1"
 DEPTHS = {1: 3, 2: 2, 3: 1, 4: 0}

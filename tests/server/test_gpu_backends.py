@@ -7,7 +7,7 @@ import pytest
 
 from specdial.tools.gpucheck import tiny
 from specdial_dev.prompts import encode_chats
-from support import HAS_V1, NEWEST, OLDEST, RELEASE, fleet, gpu_backends, gpu_path
+from support import HAS_V1, fleet, gpu_backends, gpu_path
 from support.runs import Request, assert_switched_cleanly, draft_kv_gap, prompts, run, wave
 
 SCHEDULE = "1:3,2:2,3:1"
@@ -26,14 +26,14 @@ KERNELS = {
     "fa3": ("flash_attention._paged", {"flash_attention._paged"}),
     "flashinfer": ("flashinfer_kernels.attention", {"flashinfer_kernels.attention"}),
 }
-# The rest need --full.
-DEFAULT_CASES = {
-    NEWEST: {("triton", "overlap"), ("fa3", "overlap-tree"), ("flashinfer", "overlap")},
-    OLDEST: {("fa3", "chain"), ("flashinfer", "overlap")},
-}.get(RELEASE, set())
+DEFAULT_CASES = {("fa3", "overlap-tree"), ("flashinfer", "overlap")}
+# On one class of worker, a chain and a tree, with overlap and without, take a backend's every path.
+REPEATS = {("fa3", "tree"), ("fa3", "overlap"), ("flashinfer", "chain"), ("triton", "chain")}
+REPEATS |= {("flashinfer", "overlap-tree"), ("triton", "overlap-tree")}
 CASES = [
     pytest.param(*case, marks=[] if case in DEFAULT_CASES else pytest.mark.full)
     for case in itertools.product(gpu_backends.BACKENDS, fleet.WORKERS)
+    if HAS_V1 or case not in REPEATS
 ]
 
 
@@ -96,7 +96,7 @@ def test_the_self_check_passes_through_triton(shallow):
         assert server.probe("status")["self_check"] == "passed"
 
 
-@pytest.mark.parametrize("worker", fleet.in_full_only("overlap", "chain"))
+@pytest.mark.parametrize("worker", fleet.in_full_only("overlap", *["chain"] * HAS_V1))
 def test_the_real_model_switches_through_flash_attention(smol, worker):
     requests = wave(encode_chats(smol.tokenizer, QUESTIONS), long=28, short=4)
     with gpu_backends.start(smol, "fa3", worker, "--speculative-max-batch-size", 4) as server:

@@ -27,10 +27,6 @@ UNNOTICED = pytest.mark.xfail(
 )
 
 
-def by_default_on(release):
-    return pytest.mark.server if release == RELEASE else pytest.mark.full
-
-
 @pytest.fixture
 def gpu_check(monkeypatch, capsys):
     """The command, with servers that are forked and so start sooner."""
@@ -48,8 +44,7 @@ def gpu_check(monkeypatch, capsys):
     return run
 
 
-# By default on 0.5.23, whose run has time to spare.
-@by_default_on("0.5.23")
+@pytest.mark.full
 def test_the_report_passes_on_the_cpu(tmp_path):
     command = [REPO / "scripts" / "gpu-check", *QUICK, "--speculative-algorithm", "EAGLE3"]
     command += ["--report", tmp_path / "report"]
@@ -65,7 +60,6 @@ def test_the_report_passes_on_the_cpu(tmp_path):
         assert "(its cache is written without running it)" in report
 
 
-@by_default_on("0.5.9")
 def test_a_target_with_no_draft_is_checked_with_mtp_on_each_worker(gpu_check, tmp_path):
     from specdial.tools.gpucheck import models
 

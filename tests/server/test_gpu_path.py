@@ -12,7 +12,6 @@ from support import HAS_V1, architectures, fleet, gpu_backends, gpu_path, since
 from support.runs import THRESHOLD, Request, assert_switched_cleanly, prompts, run, wave
 from support.upstream import imported
 
-pytestmark = pytest.mark.proof
 WAVE = wave(prompts(4, longest=12), long=24, short=6)
 SCHEDULE = "1:3,2:1"
 MTP = ["--speculative-algorithm", "EAGLE"]
@@ -145,6 +144,7 @@ def test_off_steps_leave_the_post_verify_graphs_to_speculation(fa3):
 
 
 @one_worker
+@pytest.mark.full
 def test_a_narrower_extend_is_captured_with_its_own_lengths(shallow):
     """FlashAttention's stand-in stops start-up if the lengths run past its queries."""
     flags = ["--speculative-num-steps", 1, "--speculative-num-draft-tokens", 2]
@@ -180,7 +180,8 @@ def test_a_pd_decode_server_resumes_and_keeps_warm_in_graphs(latent, worker, fau
         assert server.probe("call", gpu_path.eager_draft_modes) == set()
 
 
-@pytest.mark.parametrize("worker", ["overlap", *fleet.in_full_only("chain")])
+@pytest.mark.parametrize("worker", fleet.EACH_CLASS)
+@pytest.mark.full
 def test_mtp_under_dp_attention(latent, worker):
     with latent.start(worker, *MTP, *fleet.attention_dp(2)) as server:
         assert server.status()["draft_upkeep"] == "fill"

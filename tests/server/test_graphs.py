@@ -47,6 +47,7 @@ def test_graphs(tiny, worker):
         assert refusal.value.status == 400
 
 
+@pytest.mark.full
 def test_graphs_capture_the_taps_that_the_draft_asks_for(tiny, tmp_path):
     taps = {"eagle_aux_hidden_state_layer_ids": [0, 2, 6]}
     models = fleet.Models(tiny.target, tiny_files.write_draft(tmp_path, eagle_config=taps))
@@ -62,6 +63,7 @@ def test_an_off_step_can_be_a_one_node_verify(tiny):
         assert assert_off_steps_replay_their_own_graph(tiny, server) == {"TARGET_VERIFY"}
 
 
+@pytest.mark.full
 def test_the_checks_fail_on_an_off_step_in_the_verify_graph(tiny):
     with start(tiny, "chain", "off_step_in_verify_graph") as server:
         with pytest.raises(ConnectionError):
@@ -70,12 +72,14 @@ def test_the_checks_fail_on_an_off_step_in_the_verify_graph(tiny):
         assert "cuda_graph_runner.py" in server.log.partition("hit an exception")[2]
 
 
+@pytest.mark.full
 def test_the_checks_fail_on_a_stale_buffer(tiny):
     server = start(tiny, "overlap", "stale_attention_buffer")
     with server, pytest.raises(AssertionError, match="tokens differ"):
         assert_off_steps_replay_their_own_graph(tiny, server)
 
 
+@pytest.mark.full
 def test_a_cap_on_requests_below_the_largest_graph(tiny):
     """The earlier releases then add the cap to their own list of sizes, in place."""
     with tiny.start(

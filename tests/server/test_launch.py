@@ -36,7 +36,7 @@ def refusal(tiny, worker, *flags, **options):
     return str(stop.value)
 
 
-@pytest.mark.proof
+@pytest.mark.full
 def test_sglang_serve_with_a_yaml_file_saved_on_windows(tiny, tmp_path):
     config = tmp_path / "server.yaml"
     config.write_bytes(f"\ufeff{THRESHOLD[2:]}: 2\r\n\r\n{RESUME[2:]}: 1\r\n".encode())

@@ -2,21 +2,19 @@
 
 import pytest
 
-from support import NEWEST, OLDEST, RELEASE, fleet, soak
+from support import HAS_V1, fleet, soak
 from support.methods import WRITERS, Method
 from support.runs import assert_switched_cleanly, prompts, run, wave
 
 WAVE = wave(prompts(5, longest=20), long=50, short=6)
 UPKEEP = {"ngram": "none", "draft_model": "catch-up"}
-# The oldest and the newest release run without --full; those between share their adapters.
-between = [pytest.mark.full] * (RELEASE not in (OLDEST, NEWEST))
-# A release's default worker, and then its other one.
-OVERLAP = [RELEASE != "0.5.9", pytest.param(RELEASE == "0.5.9", marks=pytest.mark.full)]
+# The older releases have another worker for each setting.
+OVERLAP = [True, False] if HAS_V1 else [True]
 
 
 @pytest.mark.parametrize("overlap", OVERLAP)
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=between * (name != "draft_model")) for name in WRITERS]
+    "name", [pytest.param(name, marks=[pytest.mark.full] * (name == "eagle3")) for name in WRITERS]
 )
 def test_a_method_switches_both_ways_and_passes_the_soak(tmp_path, name, overlap):
     method = Method(name, tmp_path)
@@ -39,7 +37,7 @@ def test_a_method_switches_both_ways_and_passes_the_soak(tmp_path, name, overlap
 @pytest.mark.parametrize(
     "name",
     [
-        pytest.param("ngram", marks=between),
+        "ngram",
         *(pytest.param(name, marks=pytest.mark.full) for name in ("eagle", "draft_model")),
     ],
 )

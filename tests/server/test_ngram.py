@@ -5,7 +5,6 @@ import pytest
 from support import trees
 from support.runs import ALWAYS, THRESHOLD, Request, prompts, run
 
-pytestmark = pytest.mark.proof
 FIRST, *OTHERS = prompts(4, seed=11)
 
 

@@ -145,6 +145,7 @@ def test_metrics_agree_with_the_status(server):
         assert net == pytest.approx(status[f"seconds_saved_over_{rival}"], abs=1e-3)
 
 
+@pytest.mark.full
 def test_the_log_gives_reasons_but_not_a_line_for_every_switch(tiny):
     with tiny.start("chain") as server:
         run(server, [Request(prompt, 5) for prompt in prompts(4)], THRESHOLD)

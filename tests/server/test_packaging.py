@@ -141,7 +141,8 @@ def write_0_1(folder, clone):
     project.write_text(project.read_text().replace('"current()"', "\"'0.1.0'\""))
 
 
-@pytest.mark.parametrize("source", ["git", pytest.param("wheel", marks=pytest.mark.full)])
+@pytest.mark.parametrize("source", ["git", "wheel"])
+@pytest.mark.full
 def test_an_upgrade_upgrades(clone, source, tmp_path, monkeypatch):
     """From 0.1.0 to these files, and on to a commit that nobody gave a version."""
     monkeypatch.delenv("PYTHONPATH")

@@ -2,10 +2,9 @@
 
 import pytest
 
-from support import RELEASE, fleet, pausing, since, soak
+from support import fleet, pausing, since, soak
 from support.runs import ALWAYS, Flip, Request, prompts, run
 
-pytestmark = pytest.mark.proof
 CHUNK = 32
 A, B, C = prompts(3, shortest=5, longest=10)
 (LONG,) = prompts(1, shortest=CHUNK + 8, longest=CHUNK + 8)
@@ -14,8 +13,7 @@ TRAFFIC = {
     "a prompt has chunks left": [Request(A, 30), Request(LONG, 10, at=3)],
     "nothing else is running": [Request(A, 4), Request(C, 10, at=10)],
 }
-# By default where we mend it.
-EAGLE = ["chain", "overlap"] if RELEASE == "0.5.9" else fleet.in_full_only("chain", "overlap")
+EAGLE = fleet.in_full_only("chain", "overlap")
 
 
 @pytest.fixture(scope="module", params=[*EAGLE, *fleet.in_full_only("ngram")])

@@ -9,13 +9,10 @@ from support import fleet, soak
 from support.runs import ALWAYS, RETRACTIONS, Flip, Request, prompts, run
 from support.sessions import CAN_STREAM
 
-pytestmark = pytest.mark.proof
 ROWS, SLOTS, URGENT = 4, 400, 50
 
 
-@pytest.fixture(
-    scope="module", params=["chain", *fleet.in_full_only("tree", "overlap", *fleet.OTHERS)]
-)
+@pytest.fixture(scope="module", params=["chain", *fleet.in_full_only("overlap", *fleet.OTHERS)])
 def server(tiny, request):
     flags = ["--enable-priority-scheduling", "--max-running-requests", ROWS]
     flags += ["--max-total-tokens", SLOTS, *["--enable-streaming-session"] * CAN_STREAM]

@@ -18,7 +18,6 @@ from support.runs import (
     wave,
 )
 
-pytestmark = pytest.mark.proof
 DP = fleet.attention_dp(2)
 
 
@@ -112,7 +111,7 @@ def test_ranks_that_hear_alone_change_on_the_same_step(qwen):
     assert set(first) == {True, False}
 
 
-@pytest.mark.parametrize("worker", fleet.in_full_only("chain", "overlap"))
+@pytest.mark.parametrize("worker", fleet.in_full_only("overlap", *["chain"] * fleet.HAS_V1))
 def test_retraction_under_dp_attention(qwen, worker):
     requests = [Request(prompt, 20) for prompt in prompts(6)]
     with qwen.start(worker, *DP, fault="frequent_retraction") as server:
@@ -124,6 +123,7 @@ def test_retraction_under_dp_attention(qwen, worker):
         assert False in result.modes
 
 
+@pytest.mark.full
 def test_the_ranks_disagree_when_each_decides_alone(qwen):
     with qwen.start("chain", *DP, fleet.SKIP_SELF_CHECK, fault="rank_decides_alone") as server:
         with pytest.raises(ConnectionError):

@@ -6,10 +6,9 @@ import pytest
 
 from specdial_dev.prompts import encode_chats
 from specdial_dev.smol import TARGET, fetch, write_useless_draft
-from support import HAS_V1, fleet
+from support import fleet
 from support.runs import Request, assert_switched_cleanly, run, wave
 
-ON_THE_OLDEST = pytest.mark.proof if HAS_V1 else pytest.mark.full  # the demo covers the newest
 QUESTIONS = [
     "Mia packs 6 boxes with 14 candles in each and gives away 9. How many are left?",
     "A bus goes 45 miles each hour for 4 hours. How far does it go?",
@@ -29,7 +28,7 @@ def test_plain_decoding_equals_transformers(smol, requests):
         assert run(server, requests).tokens == smol.greedy(requests)
 
 
-@ON_THE_OLDEST
+@pytest.mark.parametrize("worker", ["overlap"])
 def test_switching_keeps_the_tokens_and_the_draft(smol, requests, worker):
     with smol.start(worker) as server:
         switched = assert_switched_cleanly(server, requests, smol.greedy(requests))
@@ -53,7 +52,7 @@ def test_the_small_model_drafts_for_the_larger_one(requests):
     assert result.accepted / result.total("spec_verify_ct") > 1
 
 
-@ON_THE_OLDEST
+@pytest.mark.full
 def test_in_bfloat16_the_check_accepts_the_fill_and_rejects_a_wrong_one(smol):
     with smol.start("chain", "--dtype", "bfloat16") as server:
         assert server.status()["draft_upkeep"] == "fill"

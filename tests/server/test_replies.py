@@ -9,7 +9,6 @@ from support import HAS_V1, RELEASE, fields, fleet, replies, since
 from support.runs import ALWAYS, Flip, control
 from support.trees import INSTALLED
 
-pytestmark = pytest.mark.proof
 MODES = (ALWAYS, 0, Flip(0.5, seed=1))
 FLAGS = ["--enable-return-hidden-states", "--enable-return-routed-experts"]
 FLAGS += ["--enable-return-indexer-topk"] * since("0.5.12.post1")
@@ -123,14 +122,14 @@ def test_every_route(experts):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("worker", [*fleet.WORKERS, *fleet.OTHERS])
+@pytest.mark.parametrize("worker", [*fleet.MAIN, *fleet.OTHERS])
 def test_every_method(experts, worker):
     """The other routes only translate, which is the same for every method."""
     assert_as_plain(experts, worker, cases_of("/generate"))
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("worker", ["overlap", "chain", *BLOCKS])
+@pytest.mark.parametrize("worker", ["overlap", *["chain"] * HAS_V1, *BLOCKS])
 def test_beside_an_idle_dp_rank(experts, worker):
     """The second rank serves, since its rows are not at the start of what the ranks share."""
     flags = [*FLAGS, *fleet.attention_dp(2), "--enable-dp-lm-head"]

@@ -12,7 +12,6 @@ from support import RELEASE, fleet, since, soak
 from support.runs import ALWAYS, THRESHOLD, Flip, Request, control, prompts, run
 from support.upstream import imported
 
-pytestmark = pytest.mark.proof
 PROMPTS = prompts(3, seed=3)
 MODES = (ALWAYS, Flip(1.0), Flip(0.3, seed=1))
 SCHEMA = {
@@ -23,7 +22,7 @@ SCHEMA = {
 }
 
 
-@pytest.fixture(params=fleet.EVERY_METHOD)
+@pytest.fixture(params=fleet.EVERY_VERIFIER)
 def worker(request):
     return request.param
 

@@ -6,10 +6,8 @@ import time
 import pytest
 
 from specdial.tools.gpucheck import tiny as tiny_files
-from support import HAS_V1, soak
+from support import HAS_V1, fleet, soak
 from support.runs import ALWAYS, Flip, Request, draft_kv_gap, prompts, run
-
-pytestmark = pytest.mark.proof
 
 
 def staggered(count=6, seed=6):
@@ -38,7 +36,7 @@ def assert_flips_cleanly(models, server, requests, **options):
     ],
     ids=["mixed-chunks-no-radix", "pages-and-eviction", "large-pages"],
 )
-@pytest.mark.parametrize("worker", ["chain", "overlap"])
+@pytest.mark.parametrize("worker", ["overlap", *fleet.in_full_only("chain")])
 def test_flags(tiny, worker, flags):
     with tiny.start(worker, *flags) as server:
         first = assert_flips_cleanly(tiny, server, staggered())

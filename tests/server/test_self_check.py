@@ -40,7 +40,6 @@ def test_it_leaves_nothing_behind(tiny):
         assert [reply["output_ids"]] == tiny.greedy(WAVE[:1])
 
 
-@pytest.mark.proof
 @pytest.mark.parametrize("worker", ["overlap", *fleet.in_full_only("tree")])
 def test_unsound_paths_are_dropped_and_the_rest_serves(tiny, worker):
     options = {"environment": fleet.GRAPHS, "fault": "unsound_paths", "sound": False}
@@ -63,13 +62,13 @@ def test_unsound_paths_are_dropped_and_the_rest_serves(tiny, worker):
         assert {step["depth"] for step in tuned.steps} <= {0, 3}
 
 
-@pytest.mark.proof
 def test_an_off_step_with_no_sound_form_stops_start_up(tiny):
     with pytest.raises(SpecdialError, match="no sound way to turn speculation off: its logits"):
         tiny.start("chain", fault="off_at_wrong_positions")
 
 
 @pytest.mark.once
+@pytest.mark.full
 def test_skipping_it_lets_the_same_fault_through(tiny):
     with tiny.start("chain", fleet.SKIP_SELF_CHECK, fault="off_at_wrong_positions") as server:
         assert server.status()["self_check"] == "skipped"
@@ -91,7 +90,7 @@ def test_it_fits_the_server(tiny, flags, verdict):
         assert ("do not fit in the context" in server.log) == (verdict == "skipped")
 
 
-@pytest.mark.proof
+@pytest.mark.full
 def test_it_sees_a_fault_beyond_the_window_and_one_after_an_accepted_draft(windowed):
     """The prompt is longer than a chunk, and its first decode step fills a page."""
     flags = ["--chunked-prefill-size", 16, "--page-size", 4]
@@ -105,7 +104,7 @@ def test_it_sees_a_fault_beyond_the_window_and_one_after_an_accepted_draft(windo
         assert MISSED in server.log
 
 
-@pytest.mark.parametrize("worker", fleet.in_full_only(*fleet.WORKERS, *fleet.OTHERS))
+@pytest.mark.parametrize("worker", fleet.in_full_only(*fleet.MAIN, *fleet.OTHERS))
 def test_each_method_is_made_to_accept_a_draft(tiny, worker):
     options = {"threshold": "1:1", "fault": "wrong_after_accepting", "sound": False}
     with tiny.start(worker, "--skip-server-warmup", **options) as server:
@@ -114,8 +113,8 @@ def test_each_method_is_made_to_accept_a_draft(tiny, worker):
         assert MISSED in server.log
 
 
-@pytest.mark.proof
 @pytest.mark.skipif(not since("1.0.1"), reason="the CPU back end has sparse attention from 1.0.1")
+@pytest.mark.full
 def test_it_sees_wrong_keys_of_a_sparse_indexer(tmp_path):
     target, draft, algorithm = families.glm_5(tmp_path, index_topk=32)
     models = fleet.Models(target, draft, "--speculative-algorithm", algorithm)

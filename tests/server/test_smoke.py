@@ -16,8 +16,6 @@ from support.runs import (
     wave,
 )
 
-pytestmark = pytest.mark.once
-
 MOST = 5  # requests that can speculate
 FLAGS = [fleet.LARGEST_GRAPH, MOST, "--speculative-max-batch-size", MOST, "--context-length", 128]
 

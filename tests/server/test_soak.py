@@ -8,10 +8,7 @@ from specdial.operating.client import RequestError
 from support import HAS_V1, fleet, since, soak
 from support.runs import Flip, Request, prompts, run
 
-pytestmark = pytest.mark.proof
-BY_DEFAULT = fleet.MAIN if HAS_V1 else ["overlap"]  # one for each of the release's workers
 BLOCKS = [name for name in fleet.BLOCKS if name in fleet.OTHERS]
-REST = [name for name in (*fleet.WORKERS, *BLOCKS) if name not in BY_DEFAULT]
 
 
 def short_soak(models, server):
@@ -22,7 +19,7 @@ def short_soak(models, server):
     return switches
 
 
-@pytest.mark.parametrize("worker", [*BY_DEFAULT, *fleet.in_full_only(*REST)])
+@pytest.mark.parametrize("worker", fleet.in_full_only(*fleet.MAIN, *BLOCKS))
 def test_soak(tiny, worker):
     # The others admit too carefully for this pool to overflow.
     overflows = HAS_V1 or (since("1.0.1") and "overlap" in worker)
@@ -47,7 +44,7 @@ def test_switching_leaves_no_objects_behind(server):
     assert after - before < 100
 
 
-@(pytest.mark.proof if HAS_V1 else pytest.mark.full)
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("fault", "symptom"),
     [("length_off_by_one", "tokens differ"), ("slot_not_freed", "leak")],

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from specdial.tools.server import CPU_ENVIRONMENT
-from support import HAS_V1, fleet, gemma, hub, since
+from support import fleet, gemma, hub, since
 from support.forked import in_fork
 from support.runs import THRESHOLD, Request, prompts, run, wave
 
@@ -103,7 +103,6 @@ def test_a_config_that_cannot_work_is_refused(tiny, config, flags, message):
     assert message in output
 
 
-@pytest.mark.proof
 def test_without_a_threshold_it_speculates_as_stock_does(tiny, tmp_path):
     (path := tmp_path / "draft.yaml").write_text(f"model: {tiny.draft}\nnum_speculative_tokens: 2")
     requests = [Request(prompts(1)[0], 20)]
@@ -115,7 +114,7 @@ def test_without_a_threshold_it_speculates_as_stock_does(tiny, tmp_path):
     assert result.accepted > 0
 
 
-@(pytest.mark.full if HAS_V1 else pytest.mark.once)
+@pytest.mark.once
 def test_the_offline_example(tiny, tmp_path):
     command = [sys.executable, EXAMPLE, "--target", tiny.target, "--draft", tiny.draft]
     variables = {**os.environ, **CPU_ENVIRONMENT, "TMPDIR": str(tmp_path)}

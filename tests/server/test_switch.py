@@ -22,7 +22,9 @@ from support.runs import (
 WAVE = wave(prompts(5))
 
 
-@pytest.fixture(params=fleet.WORKERS)
+@pytest.fixture(
+    params=[*fleet.MAIN, *fleet.in_full_only(*(w for w in fleet.WORKERS if w not in fleet.MAIN))]
+)
 def worker(request):
     return request.param
 

@@ -17,8 +17,7 @@ from support.upstream import imported
 if not since("1.0.1"):
     pytest.skip("the kits are 1.0.1's", allow_module_level=True)
 
-pytestmark = pytest.mark.proof
-SLOW = pytest.mark.full
+pytestmark = pytest.mark.full
 
 ON_TINY = [
     ("Parity", "parity_vs_reference"),
@@ -28,9 +27,9 @@ ON_TINY = [
     ("Logprob", "token_ids_logprob_ragged"),
     ("Penalty", "penalty_mixed"),
     ("HiddenStates", "return_hidden_states"),
-    pytest.param("Logprob", "logprob_mixed", marks=SLOW),
-    pytest.param("Feature", "radix_attention", marks=SLOW),
-    pytest.param("Feature", "request_abort", marks=SLOW),
+    ("Logprob", "logprob_mixed"),
+    ("Feature", "radix_attention"),
+    ("Feature", "request_abort"),
 ]
 # These need a model that can finish a JSON object.
 ON_SMOL = [

@@ -29,9 +29,7 @@ def serves(models, server):
     return result.accepted
 
 
-@pytest.mark.parametrize(
-    "worker", [pytest.param("overlap", marks=pytest.mark.proof), *fleet.in_full_only("chain")]
-)
+@pytest.mark.parametrize("worker", fleet.EACH_CLASS)
 def test_the_target_updates_alone_and_off_steps_graphs_and_the_fill_follow(tiny, tmp_path, worker):
     other = trained(tiny, tmp_path)
     assert other.greedy(REQUESTS) != tiny.greedy(REQUESTS)

@@ -4,7 +4,6 @@ import pytest
 
 from support import HAS_V1, fleet, wide_soak
 
-pytestmark = pytest.mark.proof
 SEEDS = range(len(fleet.WORKERS) + len(fleet.OTHERS))  # one for each
 
 

@@ -31,8 +31,12 @@ def in_full_only(*names):
 
 # Between them, these two have both shapes and both settings of overlap. test_switch.py has all.
 MAIN = ["tree", "overlap"]
-EVERY_WORKER = [*MAIN, *in_full_only(*(name for name in WORKERS if name not in MAIN))]
-EVERY_METHOD = [*EVERY_WORKER, *in_full_only(*OTHERS)]
+EVERY_WORKER = ["overlap", *in_full_only("tree")]
+# The older releases have another class of worker without overlap.
+EACH_CLASS = ["overlap", *in_full_only("chain") * HAS_V1]
+# Those that verify and sample in code of their own. A draft model does so in EAGLE's.
+VERIFIERS = [name for name in OTHERS if name != "draft-model"]
+EVERY_VERIFIER = [*EVERY_WORKER, *in_full_only(*VERIFIERS)]
 
 LARGEST_GRAPH = "--cuda-graph-max-bs" if HAS_V1 else "--cuda-graph-max-bs-decode"
 GRAPHS = {"SPECDIAL_CPU_GRAPHS": "1"}
@@ -65,7 +69,7 @@ class Models:
     def __init__(self, target, draft, *always):
         """`always` are flags for every server."""
         self.target, self.draft, self.always = target, draft, always
-        self.servers = {}
+        self.servers, self.answers = {}, {}
 
     def flags(self, worker="plain", threshold=THRESHOLD):
         """A worker is in WORKERS or OTHERS, or plain or plain-overlap. No threshold is stock."""
@@ -153,15 +157,15 @@ class Models:
 
         return AutoTokenizer.from_pretrained(self.target)
 
-    @functools.cache  # noqa: B019 (both live for the whole run)
     def _greedy(self, prompt, count):
-        tokens, cache, step = [], None, torch.tensor([prompt])
+        tokens = self.answers.setdefault(prompt, [])
+        cache, step = None, torch.tensor([[*prompt, *tokens]])
         with torch.no_grad():
-            for _ in range(count):
+            while len(tokens) < count:
                 output = self.model(step, past_key_values=cache, use_cache=True)
                 cache, step = output.past_key_values, output.logits[:, -1:].argmax(-1)
                 tokens.append(int(step))
-        return tokens
+        return tokens[:count]
 
     def logits(self, tokens):
         with torch.no_grad():

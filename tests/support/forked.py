@@ -30,8 +30,19 @@ _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["support.preload"])
 
 
+def _share_one_core():
+    """Tiny ranks mostly wait for each other, which on a busy machine takes longer across cores.
+
+    Gloo's thread also spins if it interrupts the one that it waits for.
+    """
+    os.sched_setaffinity(0, {psutil.Process().cpu_num()})
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
 def _serve(flags, variables, fault, owner):
     os.setsid()
+    if "--tp-size" in flags:
+        _share_one_core()
     os.environ.update(variables)
     folder = tempfile.tempdir = variables["TMPDIR"]
     log = os.open(f"{folder}/log", os.O_WRONLY | os.O_APPEND)
