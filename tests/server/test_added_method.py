@@ -8,7 +8,7 @@ import pytest
 from specdial import cli
 from specdial.operating.client import RequestError
 from specdial.tools.bench import fleet as bench_fleet
-from support import HAS_V1, RELEASE, faults
+from support import HAS_V1, RELEASE, conditions
 from support.forked import ForkedServer
 from support.runs import ALWAYS, THRESHOLD, Request, prompts, run, wave
 
@@ -18,9 +18,9 @@ PARROT = ["--speculative-algorithm", "PARROT"]  # after n-gram's flags, so it ta
 
 @with_a_driver
 def test_it_is_switched_as_doctor_foresees(tiny):
-    report = tiny.doctor("ngram", *PARROT, prepare=faults.with_toy_method)
+    report = tiny.doctor("ngram", *PARROT, prepare=conditions.with_toy_method)
     assert (report["worker"], report["draft_upkeep"]) == ("ParrotWorker", "none")
-    with tiny.start("ngram", *PARROT, fault="with_toy_method") as server:
+    with tiny.start("ngram", *PARROT, condition="with_toy_method") as server:
         status = server.status()
         for key in ("worker", "draft_upkeep", "off_step"):
             assert status[key] == report[key]
@@ -40,14 +40,14 @@ def test_it_is_switched_as_doctor_foresees(tiny):
 
 @with_a_driver
 def test_doctor_refuses_a_depth_that_it_lacks(tiny):
-    report = tiny.doctor("ngram", *PARROT, threshold="2:5,4:2", prepare=faults.with_toy_method)
+    report = tiny.doctor("ngram", *PARROT, threshold="2:5,4:2", prepare=conditions.with_toy_method)
     assert "Parrot is either on or off. Use only the depths 0 and 5" in report["refused"][0]
 
 
 @with_a_driver
 @pytest.mark.full
 def test_it_is_benchmarked(tiny, tmp_path, monkeypatch):
-    server = functools.partial(ForkedServer, fault="with_toy_method")
+    server = functools.partial(ForkedServer, condition="with_toy_method")
     monkeypatch.setattr(bench_fleet, "Server", server)
     (tmp_path / "prompts.txt").write_text("Count to ten\nName three colours")
     files = ["--prompts", tmp_path / "prompts.txt", "--out", tmp_path / "out.json"]
@@ -63,5 +63,5 @@ def test_it_is_benchmarked(tiny, tmp_path, monkeypatch):
 
 @pytest.mark.skipif(RELEASE != "0.5.12.post1", reason="the only one that takes it with no driver")
 def test_without_a_driver_it_is_refused_by_name(tiny):
-    report = tiny.doctor("ngram", *PARROT, prepare=faults.with_toy_method)
+    report = tiny.doctor("ngram", *PARROT, prepare=conditions.with_toy_method)
     assert "specdial can switch Parrot only on SGLang 0.5.23, " in report["refused"][0]

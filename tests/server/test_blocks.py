@@ -250,7 +250,7 @@ def test_block_verification(tiny, tmp_path, worker):
     if worker == "dflash":  # only a selector samples its drafts
         flags = with_draft(tiny_block.write_dflash2(tmp_path, tiny.target))
     with tiny.start(
-        worker, *flags, fault="block_draft_by_blocks", environment=UNCOMPILED
+        worker, *flags, condition="block_draft_by_blocks", environment=UNCOMPILED
     ) as server:
         p_value, accepted = distribution.fit(server, "flipping", distribution.exact(tiny))
         assert "verified by blocks" in server.log
@@ -286,6 +286,6 @@ def test_a_draft_with_a_window_keeps_its_own_table(tiny, tmp_path, kind):
     flags = [*with_draft(tiny_block.write_dflash(tmp_path, tiny.target, **window))]
     flags += ["--attention-backend", "fa3"]
     flags += ["--speculative-draft-window-size", 16] * (kind == "compact")
-    with tiny.start("dflash", *flags, fault="draft_ring") as server:
+    with tiny.start("dflash", *flags, condition="draft_ring") as server:
         assert ("draft KV ring: on" in server.log) == (kind == "ring")
         assert_resumes_as_always_on(tiny, server)

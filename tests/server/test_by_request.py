@@ -208,7 +208,7 @@ def test_a_logit_processor_beside_a_request_without_one(plain, server):
 @pytest.mark.full
 @pytest.mark.skipif(not HAS_V1, reason="the fault that stands in for the flag is this generation's")
 def test_sampled_requests_accept_no_drafts_under_deterministic_inference(tiny):
-    with tiny.start("chain", fault="told_of_deterministic_inference") as server:
+    with tiny.start("chain", condition="told_of_deterministic_inference") as server:
         sampled = Request(PROMPTS[0], 30, sampling={"temperature": 0.2})
         assert run(server, [sampled], ALWAYS).modes == [False]
         own, neighbours = accepted(run(server, [sampled, Request(PROMPTS[1], 70)], ALWAYS))
@@ -237,7 +237,7 @@ def test_with_graphs_and_retraction(tiny, plain, worker):
     requests.append(Request(PROMPTS[3], 30))
     expected = run(plain, requests).tokens
     with tiny.start(
-        worker, *flags, environment=fleet.GRAPHS, fault="frequent_retraction"
+        worker, *flags, environment=fleet.GRAPHS, condition="frequent_retraction"
     ) as server:
         for mode in (4, 0):
             result = run(server, requests, mode)

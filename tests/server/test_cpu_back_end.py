@@ -30,7 +30,7 @@ def test_experts_are_routed_afresh_in_each_replay(tmp_path, worker):
     if worker in fleet.WORKERS:
         flags += ["--speculative-algorithm", "EAGLE", "--speculative-max-batch-size", 4]
         settings = [0, THRESHOLD, 4]
-    options = {"environment": fleet.GRAPHS, "fault": "frequent_retraction"}
+    options = {"environment": fleet.GRAPHS, "condition": "frequent_retraction"}
     with models.start(worker, *flags, **options) as server:
         for setting in settings:
             result = run(server, requests, setting)

@@ -25,10 +25,12 @@ def test_sampled_answers_follow_the_target(server, mode, expected):
 
 
 @pytest.mark.skipif(not since("1.0.1"), reason="0.5.23 refuses this draft's smaller vocabulary")
-@pytest.mark.parametrize("fault", [None, "by_blocks"])
+@pytest.mark.parametrize("condition", [None, "by_blocks"])
 @pytest.mark.full
-def test_with_rejection_sampling_answers_follow_the_target(tiny, expected, fault):
-    with tiny.start("overlap", "--speculative-use-rejection-sampling", fault=fault) as server:
+def test_with_rejection_sampling_answers_follow_the_target(tiny, expected, condition):
+    with tiny.start(
+        "overlap", "--speculative-use-rejection-sampling", condition=condition
+    ) as server:
         p_value, accepted = fit(server, "flipping", expected)
         assert p_value > 0.001
         assert accepted > 50

@@ -43,7 +43,9 @@ class Trained:
         return Checkpoint(smol_files.DRAFT, self.target)
 
     def verifies(self, draft, *flags):
-        with fleet.Models(self.target, draft, *QUICK).start("chain", *flags) as server:
+        """The self-check would take most of the time. test_real_model.py runs it on this model."""
+        models = fleet.Models(self.target, draft, *QUICK, fleet.SKIP_SELF_CHECK)
+        with models.start("chain", *flags) as server:
             return verifies(server, self.prompts, 32)
 
     def verifies_unless_it_crashes(self, draft):

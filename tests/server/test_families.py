@@ -117,7 +117,7 @@ def test_glm_5_with_fp8_kv_on_two_ranks_with_dp_attention(tmp_path):
 @pytest.mark.parametrize("worker", fleet.EACH_CLASS)
 def test_fp8_kv_with_its_scales(tiny, worker):
     models = fleet.Models(tiny.target, tiny.draft, *FP8)
-    with models.start(worker, fault="kv_scales") as server:
+    with models.start(worker, condition="kv_scales") as server:
         assert_serves_well(server, as_plain(models), rounding=0.05)
 
 

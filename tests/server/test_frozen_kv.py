@@ -326,7 +326,7 @@ def test_sampled_answers_follow_the_target(models):
 @pytest.mark.parametrize("worker", ["overlap", "chain"])
 def test_soak(models, worker):
     flags = [NO_WARM_UP, *soak.TIGHT, "--swa-full-tokens-ratio", 1]
-    with models.start(worker, *flags, fault="forced_retraction") as server:
+    with models.start(worker, *flags, condition="forced_retraction") as server:
         rounds = [soak.one_round(models, server, seed, flush=False) for seed in range(3)]
         assert sum(each.counters["switches"] for each in rounds) > 100
         growing = [Request(prompt, 90, at=2 * index) for index, prompt in enumerate(prompts(4))]

@@ -31,9 +31,9 @@ UNNOTICED = pytest.mark.xfail(
 def gpu_check(monkeypatch, capsys):
     """The command, with servers that are forked and so start sooner."""
 
-    def run(*flags, fault="audited", status=0):
+    def run(*flags, fault=None, status=0):
         def fork(flags, variables, _launcher):
-            return ForkedServer(flags, variables, fault)
+            return ForkedServer(flags, variables, fault, "audited")
 
         monkeypatch.setattr(check, "Server", fork)
         ended = cli.main(["gpu-check", *QUICK, *map(str, flags)])
@@ -106,12 +106,10 @@ def test_a_gemma_assistant_is_checked(gpu_check, tmp_path):
 
 @pytest.mark.full
 @pytest.mark.once
-@pytest.mark.parametrize(
-    "fault", ["audited", pytest.param("audited_with_penalties_of_the_root", marks=UNNOTICED)]
-)
+@pytest.mark.parametrize("fault", [None, pytest.param("penalties_of_the_root", marks=UNNOTICED)])
 def test_the_bundles_second_launch_checks_dflashs_answers(fault, monkeypatch, capsys):
     def fork(flags, variables, _launcher):
-        return ForkedServer(flags, variables, fault)
+        return ForkedServer(flags, variables, fault, "audited")
 
     monkeypatch.setattr(check, "Server", fork)
     plan = Plan(bundle.parse(QUICK), RELEASE)
@@ -121,14 +119,14 @@ def test_the_bundles_second_launch_checks_dflashs_answers(fault, monkeypatch, ca
     assert title == "CPU, random tiny model, DFlash, default attention"
     assert {*CHECKS, "host waits"} <= set(passed(report)), report
     assert "step times" not in report
-    assert ("penalties" in passed(report)) == (fault == "audited") == (status == 0), report
+    assert ("penalties" in passed(report)) == (fault is None) == (status == 0), report
 
 
 @pytest.mark.full
 @pytest.mark.once
 def test_a_broken_off_step_fails_the_check(gpu_check):
     flags = ["--speculative-algorithm", "EAGLE3", "--speculative-skip-self-check"]
-    output = gpu_check(*flags, fault="audited_with_off_step_in_verify_graph", status=1)
+    output = gpu_check(*flags, fault="off_step_in_verify_graph", status=1)
     assert "skipped, as asked" in output
     assert "FAIL" in output
     assert "graphs" not in passed(output)

@@ -81,7 +81,7 @@ def test_an_off_step_launches_little_more_than_a_plain_servers(shallow):
 
 @pytest.mark.parametrize("backend", ["flashinfer", *fleet.in_full_only("fa3", "triton")])
 def test_a_drafts_own_pass_is_its_fill_on_a_gpus_backend(shallow, backend):
-    with gpu_backends.start(shallow, backend, "overlap", fault="no_shorter_way") as server:
+    with gpu_backends.start(shallow, backend, "overlap", condition="no_shorter_way") as server:
         assert server.probe("fill_form") == "ForwardFill"
         assert_switched_cleanly(server, WAVE, shallow.greedy(WAVE), always=4)
 
@@ -149,13 +149,15 @@ def test_a_narrower_extend_is_captured_with_its_own_lengths(shallow):
     """FlashAttention's stand-in stops start-up if the lengths run past its queries."""
     flags = ["--speculative-num-steps", 1, "--speculative-num-draft-tokens", 2]
     flags += ["--max-running-requests", 4]
-    with gpu_backends.start(shallow, "fa3", "overlap", *flags, fault="unlisted_draft") as server:
+    with gpu_backends.start(
+        shallow, "fa3", "overlap", *flags, condition="unlisted_draft"
+    ) as server:
         switched = assert_switched_cleanly(server, WAVE, shallow.greedy(WAVE), always=4)
     assert {len(step["replayed"]) for step in switched.steps if not step["on"]} == {2}
 
 
 @pytest.mark.parametrize(
-    ("worker", "fault"),
+    ("worker", "condition"),
     [
         ("chain", None),
         ("overlap", "unlisted_draft"),
@@ -163,11 +165,13 @@ def test_a_narrower_extend_is_captured_with_its_own_lengths(shallow):
         pytest.param("overlap", None, marks=pytest.mark.full),
     ],
 )
-def test_a_pd_decode_server_resumes_and_keeps_warm_in_graphs(latent, worker, fault):
+def test_a_pd_decode_server_resumes_and_keeps_warm_in_graphs(latent, worker, condition):
     """It has no prefill kernels for MLA. No KV is sent, so its text means nothing."""
     flags = ["--disaggregation-mode", "decode", "--disaggregation-transfer-backend", "fake"]
     flags += [fleet.LARGEST_GRAPH, 3, "--context-length", 128, "--max-running-requests", 8]
-    with latent.start(worker, *MTP, *flags, environment=fleet.GRAPHS, fault=fault) as server:
+    with latent.start(
+        worker, *MTP, *flags, environment=fleet.GRAPHS, condition=condition
+    ) as server:
         server.probe("call", gpu_path.watch_draft_passes)
         server.probe("reset")
         lengths = [greedy(count) for count in (40, 10, 10)]
@@ -176,7 +180,9 @@ def test_a_pd_decode_server_resumes_and_keeps_warm_in_graphs(latent, worker, fau
         server.generate(prompts(3), lengths, **peer)
         steps, _ = server.probe("record")
         assert [False, True] in [[a["on"], b["on"]] for a, b in itertools.pairwise(steps)]
-        assert {step["draft_forwards"] for step in steps if not step["on"]} == {1 if fault else 0}
+        assert {step["draft_forwards"] for step in steps if not step["on"]} == {
+            1 if condition else 0
+        }
         assert server.probe("call", gpu_path.eager_draft_modes) == set()
 
 

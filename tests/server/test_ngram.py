@@ -44,7 +44,7 @@ def test_a_breadth_of_one_verifies_a_chain(tiny):
     """FlashAttention reads no mask at that breadth, so a tree would give wrong tokens."""
     requests = [Request(prompt, 40) for prompt in OTHERS]
     breadth = ("--speculative-ngram-max-bfs-breadth", 1)
-    with tiny.start("ngram", *breadth, fault="verify_without_its_mask") as server:
+    with tiny.start("ngram", *breadth, condition="verify_without_its_mask") as server:
         result = run(server, requests * 2, ALWAYS)
     assert result.tokens == tiny.greedy(requests * 2)
     assert result.accepted > 10

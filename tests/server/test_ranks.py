@@ -73,7 +73,7 @@ def assert_an_idle_rank_follows(models, server):
 
 
 @pytest.mark.parametrize(
-    ("worker", "fault"),
+    ("worker", "condition"),
     [
         pytest.param("chain", None, marks=pytest.mark.full),
         ("overlap", None),
@@ -81,8 +81,8 @@ def assert_an_idle_rank_follows(models, server):
     ],
     ids=["chain", "overlap", "kept-warm"],
 )
-def test_dp_attention(qwen, worker, fault):
-    with qwen.start(worker, *DP, fault=fault) as server:
+def test_dp_attention(qwen, worker, condition):
+    with qwen.start(worker, *DP, condition=condition) as server:
         assert_an_idle_rank_follows(qwen, server)
         # The count is the largest rank's, not the sum: two requests on each rank still speculate.
         spread = [Request(prompt, 30) for prompt in prompts(4)]
@@ -114,7 +114,7 @@ def test_ranks_that_hear_alone_change_on_the_same_step(qwen):
 @pytest.mark.parametrize("worker", fleet.in_full_only("overlap", *["chain"] * fleet.HAS_V1))
 def test_retraction_under_dp_attention(qwen, worker):
     requests = [Request(prompt, 20) for prompt in prompts(6)]
-    with qwen.start(worker, *DP, fault="frequent_retraction") as server:
+    with qwen.start(worker, *DP, condition="frequent_retraction") as server:
         for mode in (ALWAYS, THRESHOLD):
             result = run(server, requests, mode)
             assert result.tokens == qwen.greedy(requests)

@@ -24,7 +24,7 @@ def test_soak(tiny, worker):
     # The others admit too carefully for this pool to overflow.
     overflows = HAS_V1 or (since("1.0.1") and "overlap" in worker)
     forced = None if overflows else "forced_retraction"
-    with tiny.start(worker, *soak.TIGHT, fault=forced) as server:
+    with tiny.start(worker, *soak.TIGHT, condition=forced) as server:
         assert short_soak(tiny, server) > 100
         # Each is admitted while the others are still short, and together they overflow the pool.
         growing = [Request(prompt, 90, at=2 * index) for index, prompt in enumerate(prompts(4))]

@@ -27,13 +27,15 @@ pytestmark = pytest.mark.full
 
 
 @contextlib.contextmanager
-def together(models, worker, flags_of_each, environment=None, fault=None):
+def together(models, worker, flags_of_each, environment=None, condition=None):
     """Starts all before it waits for any, since they may wait for each other."""
     flags, variables = models.flags(worker)
     with contextlib.ExitStack() as stack:
         servers = [
             stack.enter_context(
-                ForkedServer([*flags, *own], {**variables, **(environment or {})}, fault)
+                ForkedServer(
+                    [*flags, *own], {**variables, **(environment or {})}, condition=condition
+                )
             )
             for own in flags_of_each
         ]
@@ -93,7 +95,7 @@ def test_a_prefill_server_and_a_decode_server(tiny, worker):
     counts = (60, 60, 30, 31, 32)
     requests = [Request(prompt, count) for prompt, count in zip(prompts(5), counts, strict=True)]
     whole = run(tiny.shared(worker), requests, ALWAYS, watch_draft=True)
-    with together(tiny, worker, flags, fault="transfers_on_loopback") as (prefill, decode):
+    with together(tiny, worker, flags, condition="transfers_on_loopback") as (prefill, decode):
         route_through(prefill, port, decode)
         prefill.set(speculative_disable_batch_threshold=0)  # its peer needs the draft all the same
         for setting in (ALWAYS, THRESHOLD, Flip(0.5), 0):

@@ -22,16 +22,16 @@ def test_in_half_precision_the_check_accepts_the_fill_and_rejects_wrong_ones(tin
 
 
 @pytest.mark.parametrize(
-    ("worker", "fault", "reason"),
+    ("worker", "planted", "reason"),
     [
-        ("tree", "miswritten_fill", "K and V differ from the draft's own"),
-        ("overlap", "unlisted_draft", "the draft has more than one layer"),
+        ("tree", {"fault": "miswritten_fill"}, "K and V differ from the draft's own"),
+        ("overlap", {"condition": "unlisted_draft"}, "the draft has more than one layer"),
     ],
 )
-def test_without_the_fill_the_draft_is_kept_warm(tiny, worker, fault, reason):
-    if fault == "miswritten_fill" and not HAS_V1:
+def test_without_the_fill_the_draft_is_kept_warm(tiny, worker, planted, reason):
+    if "fault" in planted and not HAS_V1:
         pytest.skip("this worker has one more form of the fill")
-    with tiny.start(worker, fault=fault) as server:
+    with tiny.start(worker, **planted) as server:
         status = server.status()
         assert status["draft_upkeep"] == "extend"
         assert reason in status["draft_upkeep_reason"]
@@ -58,5 +58,5 @@ def test_rows_that_fail_their_check_give_way_to_a_cut_extend(tiny):
 
 @pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.full)])
 def test_a_draft_of_no_known_class_is_filled_by_its_own_pass(tiny, ranks):
-    with tiny.start("overlap", "--tp-size", ranks, fault="no_shorter_way") as server:
+    with tiny.start("overlap", "--tp-size", ranks, condition="no_shorter_way") as server:
         assert_fills(tiny, server, "ForwardFill")

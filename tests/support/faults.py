@@ -1,8 +1,6 @@
 """Ways to break the switch on purpose. Each runs before a server starts."""
 
 import copy
-import importlib
-import sys
 
 import torch
 
@@ -10,31 +8,14 @@ from specdial.catalog import methods
 from specdial.catalog.supported import RELEASES
 from specdial.runtime.step_loop import StepLoop
 from specdial.runtime.upkeep import coverage, fill, forward_fill, parking
-from specdial.wrapping import on_import, swapped, wrap
-from support import HAS_V1, RELEASE, REPO, late_faults
+from specdial.wrapping import on_import, wrap
+from support import HAS_V1, RELEASE, late_faults
+from support.attachment import GRAPH_RUNNER, adapter, after_attaching, of_target
 from support.capture_faults import refused_decode, refused_width  # noqa: F401
 
 # These make a check at start-up fail, and no flag or config foretells that.
 UNFORESEEABLE = ("miswritten_fill", "unsound_paths", "cut_too_early", "nothing_proved")
 UNFORESEEABLE += ("refused_decode", "wrong_index_keys")
-
-
-def adapter(module):
-    return importlib.import_module(f"specdial.releases.{RELEASES[RELEASE].adapter}.{module}")
-
-
-def around_attaching(attach):
-    from specdial.releases.startup import Attachment
-
-    wrap(Attachment, "attach", attach)
-
-
-def after_attaching(change):
-    def attach(stock, attachment):
-        stock(attachment)
-        change(attachment)
-
-    around_attaching(attach)
 
 
 def skipped_fill():
@@ -50,33 +31,8 @@ def skipped_context():
     after_attaching(lambda attached: wrap(attached.driver, "fill", lambda *args: None))
 
 
-def draft_ring():
-    """Not a fault: SGLang gives a draft with a window its ring on CUDA alone."""
-    from sglang.srt.speculative import dflash_draft_ring
-
-    def on_cuda(stock, *args, **kwargs):
-        return stock(*args, **{**kwargs, "is_cuda": True})
-
-    wrap(dflash_draft_ring, "draft_kv_ring_unsupported_reason", on_cuda)
-
-
-def unlisted_draft():
-    """No fill covers it, so it is kept warm."""
-    coverage.has_one_layer = lambda draft: False
-
-
-def no_shorter_way():
-    """Not a fault: the draft's own forward pass is its fill."""
-    coverage.DRAFTS = {}
-
-
-def only_a_cut_extend():
-    """Not a fault either."""
-    coverage.why_not_by_rows = lambda *_: "a test says so"
-
-
 def cut_too_early():
-    only_a_cut_extend()
+    coverage.why_not_by_rows = lambda *_: "a test says so"
     adapter("cutting").run = lambda *args, **kwargs: None
 
 
@@ -87,57 +43,6 @@ def nothing_proved():
         raise selfcheck.CannotCheck("a test says so")
 
     selfcheck.Checker._prove = prove
-
-
-def by_blocks():
-    """Not a fault: block verification, whose flag SGLang takes only for a GPU."""
-    from sglang.srt.runtime_context import get_context
-
-    def attach(stock, attachment):
-        get_context().override("test", speculative_use_block_verification=True)
-        return stock(attachment)
-
-    def accept(stock, **kwargs):
-        assert kwargs.get("block_verification"), "it verifies token by token"
-        return stock(**kwargs)
-
-    around_attaching(attach)
-    on_import("sglang.srt.speculative.eagle_utils")(
-        lambda module: wrap(module, "chain_speculative_sampling_triton", accept)
-    )
-
-
-def block_draft_by_blocks():
-    """The same for DFlash and DSpark, whose workers read the flag as they are made."""
-    from sglang.srt.runtime_context import get_context
-
-    def make_worker(stock, *args, **kwargs):
-        get_context().override("test", speculative_use_block_verification=True)
-        return stock(*args, **kwargs)
-
-    def accept(stock, *args, **kwargs):
-        assert kwargs.get("block_verification"), "it verifies token by token"
-        print("verified by blocks", flush=True)
-        return stock(*args, **kwargs)
-
-    on_import("sglang.srt.managers.scheduler")(
-        lambda module: wrap(module.Scheduler, "maybe_init_draft_worker", make_worker)
-    )
-    on_import("sglang.kernels.ops.speculative.dspark.dspark_accept")(
-        lambda module: wrap(module, "chain_speculative_sampling_triton", accept)
-    )
-
-
-def kv_scales():
-    """The draft's, as a checkpoint would give them. A fill that left them out would be far off."""
-
-    def scale(stock, filler, *args):
-        for layer in filler.runner.model.modules():
-            if hasattr(layer, "k_scale_float"):
-                layer.k_scale_float, layer.v_scale_float = 0.25, 2.0
-        stock(filler, *args)
-
-    wrap(parking.BaseDraft, "start_upkeep", scale)
 
 
 def miswritten_fill():
@@ -152,35 +57,10 @@ def only_v1_hooked():
     del methods.named("EAGLE3").drivers[RELEASES[RELEASE].adapter]["EAGLEWorkerV2"]
 
 
-GRAPH_RUNNER = "graph_runner" if HAS_V1 else "decode_cuda_graph_runner"
-
-
-def of_target(attached, depth, name):
-    with attached.driver.depths.at(depth):
-        return getattr(attached.driver.depths.target, name)
-
-
 def off_step_in_verify_graph():
     after_attaching(
         lambda attached: attached.driver.depths.variants[0].changes[-1][1].pop(GRAPH_RUNNER)
     )
-
-
-def audited():
-    """Not a fault: what gpu-check's launcher adds."""
-    from specdial.tools.gpucheck import audit
-
-    audit.install()
-
-
-def audited_with_off_step_in_verify_graph():
-    audited()
-    off_step_in_verify_graph()
-
-
-def audited_with_penalties_of_the_root():
-    audited()
-    penalties_of_the_root()
 
 
 def stale_attention_buffer():
@@ -322,51 +202,6 @@ def rank_decides_alone():
 
     adapter("wiring").Wiring.has_dp_attention = property(lambda _: False, lambda *_: None)
     after_attaching(lambda attached: wrap(attached.loop, "_decide", decide))
-
-
-def forced_retraction(interval=23):
-    """Not a fault: SGLang's own test switch, which it reads at import."""
-    from sglang.srt.managers import scheduler
-
-    scheduler.TEST_RETRACT, scheduler.TEST_RETRACT_INTERVAL = True, interval
-
-
-def frequent_retraction():
-    forced_retraction(3)
-
-
-def verify_without_its_mask():
-    """Not a fault: what FlashAttention does at a top-k of 1."""
-    from specdial.cpu import attention
-
-    wrap(attention, "verify_shape", lambda stock, *args: stock(*args[:-1], None))
-
-
-def told_of_deterministic_inference():
-    """Not a fault: only the switch sees the flag, whose kernels need a GPU."""
-
-    def attach(stock, attachment):
-        with swapped(attachment.scheduler.server_args, enable_deterministic_inference=True):
-            stock(attachment)
-
-    around_attaching(attach)
-
-
-def transfers_on_loopback():
-    """Not a fault: what a PD pair needs on a machine without RDMA."""
-    from support import mooncake
-
-    mooncake.install()
-    if RELEASE == "0.5.23":  # it would pin memory and record CUDA events
-        from sglang.srt.disaggregation.mooncake.conn import MooncakeKVSender
-
-        MooncakeKVSender.supports_host_tensor_indices = False
-        torch.cuda.Event = torch.cpu.Event
-
-
-def with_toy_method():
-    """Not a fault: as if another package were installed, which adds a method."""
-    sys.path.append(str(REPO / "tests/support/toy"))
 
 
 def penalties_of_the_root():

@@ -97,14 +97,15 @@ class Models:
         return folder if folder.exists() else BLOCKS[worker](folder, self.target)
 
     def start(
-        self, worker="plain", *more, threshold=THRESHOLD, environment=None, fault=None, sound=True
+        self, worker="plain", *more, threshold=THRESHOLD, environment=None, sound=True, **planted
     ):
         """A server of the caller's own, to use in a `with` block.
 
-        The self-check must pass every `sound` server that runs it.
+        The self-check must pass every `sound` server that runs it. `planted` is a fault or a
+        condition, as `ForkedServer` takes them.
         """
         flags, variables = self.flags(worker, threshold)
-        server = ForkedServer([*flags, *more], {**variables, **(environment or {})}, fault)
+        server = ForkedServer([*flags, *more], {**variables, **(environment or {})}, **planted)
         try:
             server.wait(timeout=300)
             if sound and not {SKIP_SELF_CHECK, "prefill"} & set(map(str, more)):

@@ -39,7 +39,7 @@ def _share_one_core():
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
-def _serve(flags, variables, fault, owner):
+def _serve(flags, variables, condition, fault, owner):
     os.setsid()
     if "--tp-size" in flags:
         _share_one_core()
@@ -58,11 +58,13 @@ def _serve(flags, variables, fault, owner):
     multiprocessing.set_start_method("fork", force=True)
     multiprocessing.set_start_method = lambda *args, **kwargs: None
 
-    from support import faults, probe
+    from support import conditions, faults, probe
 
     # An unchecked draft may have tensors that never load. What memory held then decides the fill.
     unchecked = SKIP_DRAFT_CHECK in flags
     probe.install(folder, foreseeable=not unchecked and fault not in faults.UNFORESEEABLE)
+    if condition:
+        getattr(conditions, condition)()
     if fault:
         getattr(faults, fault)()
     sys.argv = ["sglang.launch_server", *flags]
@@ -100,8 +102,9 @@ def call_in_fork(function, *args):
 
 
 class ForkedServer(Server):
-    def __init__(self, flags, environment=None, fault=None):
-        self.fault = fault
+    def __init__(self, flags, environment=None, fault=None, condition=None):
+        """`fault` names a function of faults.py, and `condition` one of conditions.py."""
+        self.fault, self.condition = fault, condition
         self.may_surprise = bool(fault) or SKIP_DRAFT_CHECK in flags  # doctor, once weights load
         # /health then answers without generating, which would move the counters.
         quiet = {"SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "false"}
@@ -112,7 +115,8 @@ class ForkedServer(Server):
 
     def _start(self, flags, variables):
         theirs, self._owner = _CONTEXT.Pipe(duplex=False)
-        self._process = _CONTEXT.Process(target=_serve, args=(flags, variables, self.fault, theirs))
+        arguments = (flags, variables, self.condition, self.fault, theirs)
+        self._process = _CONTEXT.Process(target=_serve, args=arguments)
         self._process.start()
         theirs.close()
         self.pid = self._process.pid

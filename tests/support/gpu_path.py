@@ -8,7 +8,7 @@ from specdial.control import auto
 from specdial.control.plan import NO_TRIAL
 from specdial.runtime.graphs import backend_memory, footprint, memory
 from specdial.wrapping import swapped, wrap
-from support import HAS_V1, faults
+from support import HAS_V1, attachment
 from support.upstream import imported
 
 reserving = imported("specdial.releases.common.reserve")
@@ -96,7 +96,7 @@ def eager_draft_modes(probe):
 def watch_off_steps(probe):
     """Notes the widths of eager page tables, and the sizes of one-node verifies' masks."""
     probe.sizes = {"table": set(), "mask": set()}
-    backend = faults.of_target(probe.attached, 0, "attn_backend")
+    backend = attachment.of_target(probe.attached, 0, "attn_backend")
     backend = getattr(backend, "decode_backend", backend)
 
     def plan(stock, batch):

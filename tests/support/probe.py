@@ -15,7 +15,7 @@ from specdial.control.policy import Decision
 from specdial.cpu import sparse
 from specdial.cpu.attention import read
 from specdial.wrapping import wrap
-from support import faults, second_opinion, tracing
+from support import attachment, faults, second_opinion, tracing
 from support.arrivals import Arrivals
 
 
@@ -182,7 +182,7 @@ class Probe:
     def graphs(self):
         """The batch sizes of the target's graphs, by depth."""
         runners = {
-            d: faults.of_target(self.attached, d, faults.GRAPH_RUNNER)
+            d: attachment.of_target(self.attached, d, attachment.GRAPH_RUNNER)
             for d in self.attached.budget.plan.widths
         }
         return {depth: runner.capture_bs for depth, runner in runners.items()}

@@ -81,7 +81,7 @@ class Sharing:
         for item, following in itertools.pairwise(tests):
             self.reports = []
             self.config.hook.pytest_runtest_protocol(item=item, nextitem=following)
-            outcomes = {report.outcome for report in self.reports}
+            outcomes = {each.outcome for each in self.reports if not hasattr(each, "wasxfail")}
             outcome = next(each for each in ("failed", "skipped", "passed") if each in outcomes)
             with self.record.open("a") as file:
                 file.write(f"{self._key(item)} {outcome}\n")

@@ -1,0 +1,133 @@
+"""What a server must get right, but no flag brings about on a CPU. Each runs before it starts."""
+
+import sys
+
+import torch
+
+from specdial.runtime.upkeep import coverage, parking
+from specdial.wrapping import on_import, swapped, wrap
+from support import RELEASE, REPO
+from support.attachment import around_attaching
+
+
+def draft_ring():
+    """SGLang gives a draft with a window its ring on CUDA alone."""
+    from sglang.srt.speculative import dflash_draft_ring
+
+    def on_cuda(stock, *args, **kwargs):
+        return stock(*args, **{**kwargs, "is_cuda": True})
+
+    wrap(dflash_draft_ring, "draft_kv_ring_unsupported_reason", on_cuda)
+
+
+def unlisted_draft():
+    """No fill covers it, so it is kept warm."""
+    coverage.has_one_layer = lambda draft: False
+
+
+def no_shorter_way():
+    """The draft's own forward pass is its fill."""
+    coverage.DRAFTS = {}
+
+
+def by_blocks():
+    """Block verification, whose flag SGLang takes only for a GPU."""
+    from sglang.srt.runtime_context import get_context
+
+    def attach(stock, attachment):
+        get_context().override("test", speculative_use_block_verification=True)
+        return stock(attachment)
+
+    def accept(stock, **kwargs):
+        assert kwargs.get("block_verification"), "it verifies token by token"
+        return stock(**kwargs)
+
+    around_attaching(attach)
+    on_import("sglang.srt.speculative.eagle_utils")(
+        lambda module: wrap(module, "chain_speculative_sampling_triton", accept)
+    )
+
+
+def block_draft_by_blocks():
+    """The same for DFlash and DSpark, whose workers read the flag as they are made."""
+    from sglang.srt.runtime_context import get_context
+
+    def make_worker(stock, *args, **kwargs):
+        get_context().override("test", speculative_use_block_verification=True)
+        return stock(*args, **kwargs)
+
+    def accept(stock, *args, **kwargs):
+        assert kwargs.get("block_verification"), "it verifies token by token"
+        print("verified by blocks", flush=True)
+        return stock(*args, **kwargs)
+
+    on_import("sglang.srt.managers.scheduler")(
+        lambda module: wrap(module.Scheduler, "maybe_init_draft_worker", make_worker)
+    )
+    on_import("sglang.kernels.ops.speculative.dspark.dspark_accept")(
+        lambda module: wrap(module, "chain_speculative_sampling_triton", accept)
+    )
+
+
+def kv_scales():
+    """The draft's, as a checkpoint would give them. A fill that left them out would be far off."""
+
+    def scale(stock, filler, *args):
+        for layer in filler.runner.model.modules():
+            if hasattr(layer, "k_scale_float"):
+                layer.k_scale_float, layer.v_scale_float = 0.25, 2.0
+        stock(filler, *args)
+
+    wrap(parking.BaseDraft, "start_upkeep", scale)
+
+
+def audited():
+    """What gpu-check's launcher adds."""
+    from specdial.tools.gpucheck import audit
+
+    audit.install()
+
+
+def forced_retraction(interval=23):
+    """SGLang's own test switch, which it reads at import."""
+    from sglang.srt.managers import scheduler
+
+    scheduler.TEST_RETRACT, scheduler.TEST_RETRACT_INTERVAL = True, interval
+
+
+def frequent_retraction():
+    forced_retraction(3)
+
+
+def verify_without_its_mask():
+    """What FlashAttention does at a top-k of 1."""
+    from specdial.cpu import attention
+
+    wrap(attention, "verify_shape", lambda stock, *args: stock(*args[:-1], None))
+
+
+def told_of_deterministic_inference():
+    """Only the switch sees the flag, whose kernels need a GPU."""
+
+    def attach(stock, attachment):
+        with swapped(attachment.scheduler.server_args, enable_deterministic_inference=True):
+            stock(attachment)
+
+    around_attaching(attach)
+
+
+def transfers_on_loopback():
+    """What a PD pair needs on a machine without RDMA."""
+    from support import mooncake
+
+    mooncake.install()
+    if RELEASE == "0.5.23":  # it would pin memory and record CUDA events
+        from sglang.srt.disaggregation.mooncake.conn import MooncakeKVSender
+
+        MooncakeKVSender.supports_host_tensor_indices = False
+        torch.cuda.Event = torch.cpu.Event
+
+
+def with_toy_method():
+    """As if another package were installed, which adds a method."""
+    sys.path.append(str(REPO / "tests/support/toy"))
