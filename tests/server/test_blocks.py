@@ -1,5 +1,6 @@
 """DFlash and DSpark, in SGLang's own workers. With --full the general tests take them too."""
 
+import itertools
 import json
 
 import pytest
@@ -190,8 +191,14 @@ def test_fp8_kv(tiny, worker):
 
 @pytest.mark.full
 @pytest.mark.parametrize(
-    "launch",
-    ["qwen3_5", "qwen3_5 --enable-linear-replayssm-spec", "nemotron_h", "gpt_oss", "glm_5"],
+    ("worker", "launch"),
+    [
+        # Each worker keeps a hybrid's state in its own way. The rest is the target's affair.
+        *itertools.product(fleet.BLOCKS, ["qwen3_5", "qwen3_5 --enable-linear-replayssm-spec"]),
+        ("dflash", "nemotron_h"),
+        ("dflash", "gpt_oss"),
+        ("dspark", "glm_5"),
+    ],
 )
 def test_a_family(tmp_path, worker, launch):
     name, *flags = launch.split()

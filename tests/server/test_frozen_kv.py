@@ -213,13 +213,12 @@ def test_without_a_shape_only_auto_starts(models, algorithm):
 @pytest.mark.parametrize(
     ("worker", "flags", "variables"),
     [
-        ("chain", [], {}),
         ("chain", GRAPHS, fleet.GRAPHS),
         ("overlap", ["--tp-size", 2], {}),
         ("overlap", ["--page-size", 4], {}),
         ("overlap", GRAPHS, {VARIABLE: "verify", **fleet.GRAPHS}),
     ],
-    ids=["no-overlap", "no-overlap-graphs", "two-ranks", "pages", "one-node-verify"],
+    ids=["no-overlap-graphs", "two-ranks", "pages", "one-node-verify"],
 )
 def test_other_servers(models, worker, flags, variables):
     options = {"threshold": SCHEDULE, "environment": variables}

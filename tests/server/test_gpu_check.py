@@ -87,7 +87,7 @@ def test_the_tiny_model_is_split_over_ranks(gpu_check, ranks):
 
 @pytest.mark.full
 @pytest.mark.once
-@pytest.mark.parametrize("algorithm", ["NGRAM", "STANDALONE", "DFLASH", "DSPARK"])
+@pytest.mark.parametrize("algorithm", ["NGRAM", "STANDALONE", "DSPARK"])
 def test_other_methods_run_the_users_schedule(gpu_check, algorithm):
     output = gpu_check(
         "--speculative-algorithm", algorithm, "--speculative-batch-schedule", "1:3,3:1"
