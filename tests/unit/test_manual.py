@@ -45,12 +45,20 @@ def test_each_page_that_the_code_names_exists():
     assert named and not [page for page in named if not (REPO / page).exists()]
 
 
-@pytest.mark.parametrize("page", ["docs/contributing.md"])
+@pytest.mark.parametrize("page", ["docs/design.md", "docs/contributing.md"])
 def test_each_file_that_a_page_names_exists(page):
     paths = re.findall(r"`([\w./]+/(?:\w+\.\w+)?)`", (REPO / page).read_text())
     roots = (REPO, REPO / "overlay/specdial")
     assert paths
     assert not [path for path in paths if not any((root / path).exists() for root in roots)]
+
+
+def test_each_method_that_the_design_page_names_exists():
+    nodes = (node for source in sources() for node in ast.parse(source).body)
+    classes = (node for node in nodes if isinstance(node, ast.ClassDef))
+    defined = {f"{kind.name}.{getattr(each, 'name', '')}" for kind in classes for each in kind.body}
+    named = set(re.findall(r"`([A-Z]\w+\.\w+)`", (REPO / "docs/design.md").read_text()))
+    assert "StepLoop._decide" in named and named <= defined
 
 
 def test_each_message_of_the_troubleshooting_page_is_in_the_source():
