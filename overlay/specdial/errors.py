@@ -22,6 +22,10 @@ class SeveralError(SpecdialError):
         return "\n".join(self.args)
 
 
+class ContractError(AssertionError):
+    """The CPU back end met what a GPU kernel forbids. The message starts with the rule's name."""
+
+
 def refuse(errors: Iterable[SpecdialError]) -> None:
     """Raises them as one, if there are any, so that a user can mend them all in one go."""
     errors = list(errors)

@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from specdial.cpu import flash_attention as fa
 from specdial.cpu import graphs
+from specdial_dev.cpu import flash_attention as fa
 from support.attention_cases import (
     HEADS,
     KEYS,

@@ -6,7 +6,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from specdial.cpu import flashinfer, flashinfer_kernels, graphs
+from specdial.cpu import graphs
+from specdial_dev.cpu import flashinfer, flashinfer_kernels
 from support.attention_cases import (
     HEADS,
     KEYS,

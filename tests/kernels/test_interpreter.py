@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 import torch
 
-from specdial.cpu.contract import ContractError
+from specdial.errors import ContractError
 from support import interpreted
 
 pytestmark = [pytest.mark.once, pytest.mark.slow]

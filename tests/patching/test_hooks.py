@@ -88,7 +88,7 @@ def test_no_name_is_left_without_a_home(adapter):
     files = usage.files_for(served[0].release)
     assert any(adapter in file.parts for file in files)
     used = usage.scan(files)
-    ours = [names_in(file.read_bytes()).defined for file in usage.OVERLAY.rglob("*.py")]
+    ours = [names_in(file.read_bytes()).defined for file in usage.OVERLAY.parent.rglob("*.py")]
     libraries = map(dir, LIBRARIES)
     # Shared code may use a name that only the other adapter's releases have.
     known = NOT_SGLANGS.union(*ours, *libraries, *map(listed, shipped()))

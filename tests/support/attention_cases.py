@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from specdial.cpu.contract import ContractError
+from specdial.errors import ContractError
 
 HEADS, KV_HEADS, WIDTH, SCALE = 4, 2, 16, 0.3
 QUERIES, KEYS = [3, 1, 5], [7, 12, 5]

@@ -55,11 +55,12 @@ def _watch(probe):
 def _kernel_name(function, args):
     if function.__module__ == "specdial.cpu.interpreter":
         return args[1].fn.__name__
-    return f"{function.__module__.removeprefix('specdial.cpu.')}.{function.__name__}"
+    return f"{function.__module__.partition('.cpu.')[2]}.{function.__name__}"
 
 
 def _kernels_of(graph):
-    ours = (op for op in graph.operations if op.function.__module__.startswith("specdial.cpu."))
+    packages = ("specdial.cpu.", "specdial_dev.cpu.")
+    ours = (op for op in graph.operations if op.function.__module__.startswith(packages))
     return {_kernel_name(op.function, op.arguments[0]) for op in ours}
 
 

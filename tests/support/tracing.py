@@ -3,6 +3,7 @@
 import functools
 import gc
 import inspect
+import re
 import sys
 from types import FunctionType
 
@@ -30,7 +31,7 @@ class Operations(TorchDispatchMode):
     def _note(self, frame, operation):
         """A call of the CPU back end counts once, since it stands for one kernel."""
         stand_in, name = None, f"{frame.f_code.co_name} {operation.__name__}"
-        while "specdial/cpu/" in frame.f_code.co_filename:
+        while re.search("specdial(_dev)?/cpu/", frame.f_code.co_filename):
             stand_in, name, frame = frame, frame.f_code.co_name, frame.f_back
         if stand_in is None or stand_in is not self.stand_in:
             self.names.append(name)

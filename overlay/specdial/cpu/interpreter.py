@@ -17,8 +17,8 @@ from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
 from specdial.cpu import graphs
-from specdial.cpu.contract import ContractError
 from specdial.cpu.platform import do_nothing
+from specdial.errors import ContractError
 from specdial.wrapping import replace, wrap
 
 # The addresses of the tensors that the running kernel was given. None allows any address.

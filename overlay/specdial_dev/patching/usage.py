@@ -20,6 +20,7 @@ SHARED = (
     "control/switch.py",
     "cpu/backend.py",
     "tools/gpucheck/audit.py",
+    "../specdial_dev/cpu/wiring.py",
 )
 
 

@@ -11,8 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from specdial.cpu import contract, dense, graphs
-from specdial.cpu.contract import length, require
+from specdial.cpu import graphs
+from specdial_dev.cpu import contract, dense
+from specdial_dev.cpu.contract import length, require
 
 LOG_2 = math.log(2)  # FlashInfer's log-sum-exp is in base 2
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from specdial.cpu.contract import require
+from specdial_dev.cpu.contract import require
 
 
 def visible(queries: int, keys: int, left: int, right: int) -> Tensor | None:

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from specdial.cpu import contract, dense, graphs
-from specdial.cpu.contract import length, require
+from specdial.cpu import graphs
+from specdial_dev.cpu import contract, dense
+from specdial_dev.cpu.contract import length, require
 
 # SGLang passes some arguments by position, in this order.
 _KVCACHE_ARGUMENTS = (

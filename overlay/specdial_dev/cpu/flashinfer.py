@@ -10,9 +10,10 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from specdial.cpu import contract, graphs
-from specdial.cpu import flashinfer_kernels as kernels
-from specdial.cpu.contract import require
+from specdial.cpu import graphs
+from specdial_dev.cpu import contract
+from specdial_dev.cpu import flashinfer_kernels as kernels
+from specdial_dev.cpu.contract import require
 
 PLAN_BYTES = 8 << 20  # what each of FlashInfer's wrappers allocates
 # These choose how work is shared out, or are given again with each run.

@@ -3,9 +3,7 @@
 import torch
 from torch import Tensor
 
-
-class ContractError(AssertionError):
-    """Its message starts with the name of the rule."""
+from specdial.errors import ContractError
 
 
 def require(holds: object, rule: str, detail: str) -> None:
