@@ -3,6 +3,7 @@
 import re
 
 import pytest
+import requests
 
 from specdial.operating.client import RequestError
 from specdial.tools.gpucheck import tiny as tiny_files
@@ -66,7 +67,7 @@ def test_an_off_step_can_be_a_one_node_verify(tiny):
 @pytest.mark.full
 def test_the_checks_fail_on_an_off_step_in_the_verify_graph(tiny):
     with start(tiny, "chain", "off_step_in_verify_graph") as server:
-        with pytest.raises(ConnectionError):
+        with pytest.raises(requests.ConnectionError):
             assert_off_steps_replay_their_own_graph(tiny, server)
         # The verify graph's buffers have another shape.
         assert "cuda_graph_runner.py" in server.log.partition("hit an exception")[2]

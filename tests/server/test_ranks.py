@@ -4,6 +4,7 @@ import itertools
 from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
+import requests
 
 from support import RELEASE, fleet
 from support.runs import (
@@ -126,6 +127,6 @@ def test_retraction_under_dp_attention(qwen, worker):
 @pytest.mark.full
 def test_the_ranks_disagree_when_each_decides_alone(qwen):
     with qwen.start("chain", *DP, fleet.SKIP_SELF_CHECK, fault="rank_decides_alone") as server:
-        with pytest.raises(ConnectionError):
+        with pytest.raises(requests.ConnectionError):
             assert_an_idle_rank_follows(qwen, server)
         assert "AssertionError: the ranks chose depths [0, 3]" in server.log

@@ -1,7 +1,5 @@
 """A short soak on each worker, and the faults that it must catch."""
 
-import http.client
-
 import pytest
 
 from specdial.operating.client import RequestError
@@ -50,7 +48,7 @@ def test_switching_leaves_no_objects_behind(server):
     [("length_off_by_one", "tokens differ"), ("slot_not_freed", "leak")],
 )
 def test_the_soak_fails_on_a_broken_switch(tiny, fault, symptom):
-    failures = (AssertionError, RequestError, OSError, EOFError, http.client.HTTPException)
+    failures = (AssertionError, RequestError, OSError, EOFError)
     with tiny.start("chain", fleet.SKIP_SELF_CHECK, fault=fault) as server:
         server.timeout = 30
         with pytest.raises(failures) as failure:

@@ -1,5 +1,7 @@
 """For tests that serve a draft."""
 
+import requests
+
 from specdial import cli
 from specdial.errors import SpecdialError
 from specdial.operating.client import greedy
@@ -23,7 +25,7 @@ def unless_it_crashes(serve):
     """What `serve` returns, or None if its server died. A time-out is no crash."""
     try:
         return serve()
-    except ConnectionError:
+    except requests.ConnectionError:
         return None
     except SpecdialError as error:
         if "The server stopped while starting" not in str(error):

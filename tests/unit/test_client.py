@@ -4,12 +4,11 @@ import json
 import math
 import socket
 import threading
-import urllib.error
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from specdial.operating.client import Client, RequestError
+from specdial.operating.client import Client, RequestError, cause
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -110,19 +109,21 @@ def test_each_event_arrives_before_the_next_is_sent(server, client, chunked):
     assert list(events) == [{"n": 2}]
 
 
+def failure_of(function, argument):
+    with pytest.raises(OSError) as failure:
+        function(argument)
+    return cause(failure.value)
+
+
 def test_a_server_that_is_not_up_has_died_or_is_slow_is_told_apart(client, unserved):
-    with pytest.raises(urllib.error.URLError) as failure:
-        Client(unserved).call("/text")
-    assert isinstance(failure.value.reason, ConnectionRefusedError)
-    with pytest.raises(ConnectionError):
-        client.call("/hang-up")
+    assert isinstance(failure_of(Client(unserved).call, "/text"), ConnectionRefusedError)
+    assert isinstance(failure_of(client.call, "/hang-up"), ConnectionResetError)
     client.timeout = 0.2
-    with pytest.raises(TimeoutError):
-        client.call("/slow")
+    assert isinstance(failure_of(client.call, "/slow"), TimeoutError)
 
 
 def test_a_stream_that_stalls_raises_and_one_that_is_cut_ends(server, client):
-    with pytest.raises(TimeoutError):
-        list(Client(client.url, timeout=0.2).stream({"chunked": True, "dies": True}))
+    stalling = Client(client.url, timeout=0.2).stream({"chunked": True, "dies": True})
+    assert isinstance(failure_of(list, stalling), TimeoutError)
     server.go_on.set()
     assert list(client.stream({"chunked": True, "dies": True})) == [{"n": 1}]

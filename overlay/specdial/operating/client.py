@@ -1,16 +1,13 @@
-"""A small client for SGLang's native routes."""
+"""A small client for SGLang's native routes. Each error of requests is an OSError."""
 
 import contextlib
-import http.client
 import json
 import ssl
 import time
-import urllib.error
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import requests
-from urllib3.exceptions import MaxRetryError, ProtocolError, ReadTimeoutError
 
 from specdial.errors import SpecdialError
 
@@ -33,20 +30,10 @@ def greedy(tokens: int, **more: Any) -> dict[str, Any]:
     return {"temperature": 0, "max_new_tokens": tokens, "ignore_eos": True, **more}
 
 
-def _standard_error(error: requests.RequestException) -> Exception:
-    """URLError if the server is not up, ConnectionError if it died, TimeoutError if it is slow.
-
-    Callers tell these apart, and requests can give one error for all three.
-    """
-    match error.args:
-        case [MaxRetryError(reason=Exception() as reason), *_]:
-            return urllib.error.URLError(reason.__context__ or reason)
-        case [ReadTimeoutError(), *_]:
-            return TimeoutError("timed out")
-        case [ProtocolError(args=[_, OSError() | http.client.HTTPException() as cause]), *_]:
-            return cause
-        case [ProtocolError(), *_]:
-            return http.client.IncompleteRead(b"")
+def cause(error: BaseException) -> BaseException:
+    """What requests and urllib3 have wrapped in many words, such as "Connection refused"."""
+    while error.__context__ and type(error).__module__.startswith(("requests.", "urllib3.")):
+        error = error.__context__
     return error
 
 
@@ -73,20 +60,17 @@ class Client:
             headers["Authorization"] = f"Bearer {self.key}"
         method = "GET" if body is None else "POST"
         data = None if body is None else json.dumps(body).encode()  # `json=` refuses infinities
-        try:
-            # A session for each request, since threads share a client.
-            with (
-                _direct_session() as session,
-                session.request(
-                    method, url, data=data, headers=headers, timeout=self.timeout, stream=True
-                ) as response,
-            ):
-                if response.status_code >= 300:
-                    text = response.content.decode(errors="replace")
-                    raise RequestError(url, response.status_code, text)
-                yield response
-        except requests.RequestException as error:
-            raise _standard_error(error) from None
+        # A session for each request, since threads share a client.
+        with (
+            _direct_session() as session,
+            session.request(
+                method, url, data=data, headers=headers, timeout=self.timeout, stream=True
+            ) as response,
+        ):
+            if response.status_code >= 300:
+                text = response.content.decode(errors="replace")
+                raise RequestError(url, response.status_code, text)
+            yield response
 
     def call(self, path: str, body: Any = None) -> Any:
         with self._open(path, body) as response:
@@ -99,7 +83,7 @@ class Client:
     def stream(self, body: dict[str, Any]) -> Iterator[dict[str, Any]]:
         """A stream that is cut short just ends. Its last event then has no `finish_reason`."""
         with (
-            contextlib.suppress(http.client.IncompleteRead),
+            contextlib.suppress(requests.exceptions.ChunkedEncodingError),
             self._open("/generate", {**body, "stream": True}) as response,
         ):
             # Events are timed, so none may wait for a buffer to fill. None reads chunk by chunk.

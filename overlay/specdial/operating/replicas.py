@@ -1,7 +1,6 @@
 """Asks several servers at once, so that one that is down or refuses holds up no other."""
 
 import argparse
-import http.client
 import json
 import time
 from collections.abc import Callable
@@ -12,7 +11,7 @@ from specdial.control.settings import Settings
 from specdial.errors import SpecdialError
 from specdial.numbers import number_or_nan
 from specdial.operating import addresses, values
-from specdial.operating.client import Client, RequestError
+from specdial.operating.client import Client, RequestError, cause
 from specdial.operating.values import Status
 
 AT_ONCE = 64  # servers
@@ -115,11 +114,10 @@ class Replica:
             return client.call(path, body)
         except RequestError as error:
             raise SpecdialError(_refusal(error, writes)) from None
-        except TimeoutError:
-            raise SpecdialError(f"It gave no reply in {client.timeout:g} s.{unknown}") from None
-        except (OSError, http.client.HTTPException) as error:
-            reason = getattr(error, "reason", error)
-            raise SpecdialError(f"It cannot be reached: {reason}.{unknown}") from None
+        except OSError as error:
+            if isinstance(cause(error), TimeoutError):
+                raise SpecdialError(f"It gave no reply in {client.timeout:g} s.{unknown}") from None
+            raise SpecdialError(f"It cannot be reached: {cause(error)}.{unknown}") from None
         except (ValueError, RecursionError):
             raise SpecdialError(NOT_SGLANG) from None
 

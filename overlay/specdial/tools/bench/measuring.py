@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import http.client
 import signal
 import time
 from collections.abc import Callable, Iterator
@@ -14,6 +13,7 @@ from specdial.errors import SpecdialError
 from specdial.files import read_conversations
 from specdial.files.arrivals import read_arrivals
 from specdial.operating import addresses
+from specdial.operating.client import cause
 from specdial.tools.bench import (
     core,
     crosscheck,
@@ -189,8 +189,10 @@ def run(args: argparse.Namespace) -> int:
         with _ending_like_ctrl_c():
             measure(rounds)
         result.complete = True
-    except (OSError, http.client.HTTPException) as error:
-        raise SpecdialError(f"The run stopped: {error}. Check the server and the disk.") from None
+    except OSError as error:
+        raise SpecdialError(
+            f"The run stopped: {cause(error)}. Check the server and the disk."
+        ) from None
     finally:
         if result.bursts or result.timelines:
             result.summary = summary.summarise(result)

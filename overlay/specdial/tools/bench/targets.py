@@ -1,7 +1,6 @@
 """A variant that is ready for requests, and the running server of `--url`."""
 
 import contextlib
-import http.client
 import json
 import shlex
 import sys
@@ -13,7 +12,7 @@ from specdial.control.settings import LIVE_FIELDS, Settings
 from specdial.control.spelling import BENCHED
 from specdial.errors import SpecdialError
 from specdial.operating import addresses
-from specdial.operating.client import Client, RequestError
+from specdial.operating.client import Client, RequestError, cause
 from specdial.tools.bench import variants
 from specdial.tools.bench.records import Memory, VariantFacts
 from specdial.tools.bench.traffic import now
@@ -70,9 +69,8 @@ def _connect(url: str, key: str | None) -> tuple[Client, dict[str, Any]]:
     except RequestError as error:
         fix = "Give its key with --api-key" if error.status == 401 else "Name an SGLang server"
         raise SpecdialError(f"{base} answered {error.status}. {fix}.") from None
-    except (OSError, ValueError, http.client.HTTPException) as error:
-        reason = getattr(error, "reason", error)
-        raise SpecdialError(f"Cannot reach {base}: {reason}. Is the server up?") from None
+    except (OSError, ValueError) as error:
+        raise SpecdialError(f"Cannot reach {base}: {cause(error)}. Is the server up?") from None
     states = info.get("internal_states") if isinstance(info, dict) else None
     if not states or "specdial" not in states[0]:
         raise SpecdialError(
@@ -125,7 +123,7 @@ def running(
     finally:
         try:
             admin.set(**before)
-        except (OSError, RequestError, http.client.HTTPException):
+        except (OSError, RequestError):
             body = shlex.quote(json.dumps({"server_args": before}))
             print(
                 f"specdial: the setting could not be put back. POST {body} to /set_internal_state.",

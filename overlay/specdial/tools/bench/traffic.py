@@ -1,7 +1,6 @@
 """Keeps streamed requests running on a server, and notes when each one's tokens arrive."""
 
 import contextlib
-import http.client
 import itertools
 import threading
 import time
@@ -13,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from specdial.errors import SpecdialError
-from specdial.operating.client import Client, RequestError
+from specdial.operating.client import Client, RequestError, cause
 
 ACCEPTED = ("spec_num_correct_drafts", "spec_accept_token_num")  # by release
 SLOWEST = 100  # seconds of waiting for one of a clock, which stands still on an idle server
@@ -202,8 +201,8 @@ class Traffic:
                 elif not all(stream.dropped or stream.ended for stream in streams):
                     error = f"The server refused a request: {chunk['error'].get('message')}"
                     break
-        except (OSError, ValueError, KeyError, http.client.HTTPException, RequestError) as failure:
-            error = f"A request failed: {failure}"
+        except (OSError, ValueError, KeyError, RequestError) as failure:
+            error = f"A request failed: {cause(failure)}"
         with self._changed:
             for stream in streams:
                 if not (stream.ended or stream.dropped):

@@ -3,13 +3,13 @@
 import argparse
 import contextlib
 import functools
-import http.client
 import tempfile
 import time
 from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
 
 from specdial.errors import SpecdialError
+from specdial.operating.client import cause
 from specdial.patching.tree import Tree
 from specdial.tools.gpucheck.check import Servers, check
 from specdial.tools.gpucheck.plan import BLOCKS, DEFAULT, METHODS, Launch, Plan
@@ -74,8 +74,8 @@ def _findings(
     with servers:
         try:
             yield from how(plan, launch, servers)
-        except (SpecdialError, OSError, http.client.HTTPException) as error:
-            yield Finding("serving", False, f"{error}{servers.last_words()}")
+        except (SpecdialError, OSError) as error:
+            yield Finding("serving", False, f"{cause(error)}{servers.last_words()}")
 
 
 def run_plan(plan: Plan, device: str, report: Report, how: Check = check) -> int:
