@@ -12,25 +12,15 @@ import yaml
 FLAG = "--speculative-batch-schedule"
 
 
-class _Loader(yaml.SafeLoader):
-    """Leaves a base-60 number as it was typed."""
-
-    def construct_integer(self, node: yaml.ScalarNode) -> int | str:
-        return node.value if ":" in node.value else self.construct_yaml_int(node)
-
-
-_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_integer)
-
-
 def typed_schedule(config: str, number: int) -> str | None:
     """The schedule in this YAML text, if YAML itself turns it into `number`."""
     made = yaml.safe_load(config)
     if not isinstance(made, dict):
         return None
-    typed = yaml.load(config, _Loader)
+    typed = yaml.load(config, yaml.BaseLoader)  # It leaves each value as it was typed.
     for key, value in made.items():
         is_schedule = f"--{key}".replace("_", "-") == FLAG
-        if is_schedule and value == number and isinstance(typed[key], str):
+        if is_schedule and value == number and ":" in typed.get(key, ""):
             return str(typed[key])
     return None
 
