@@ -15,6 +15,7 @@ from specdial.files import Conversation
 from specdial.files.arrivals import Arrival
 from specdial.operating.client import RequestError
 from specdial.tools.bench import bursts, plot, schedules, targets, timeline, workload
+from specdial.tools.bench.results import Result
 from specdial.tools.bench.rounds import Rounds
 from specdial.tools.bench.traffic import Request, Traffic
 from support.mock_server import PREFILL, ROOM, STEP, MockServer, MockTokenizer
@@ -174,7 +175,9 @@ def bench(tmp_path, monkeypatch):
             monkeypatch.setattr(plot, "draw", lambda *_: "")
         usual = "--url mock --prompts p.txt --out r.json --pairs 2 --warm-up 0 --tokens 8 --loads 4"
         assert cli.main(["bench", *usual.split(), *arguments.split()]) == 0
-        return json.loads((tmp_path / "r.json").read_text())
+        written = json.loads((tmp_path / "r.json").read_text())
+        assert Result.read(tmp_path / "r.json").bursts == written["bursts"]
+        return written
 
     run.server = server
     return run

@@ -31,7 +31,7 @@ from specdial.tools.bench.fleet import Fleet
 from specdial.tools.bench.plan import USUAL_PARTS, Plan
 from specdial.tools.bench.progress import say
 from specdial.tools.bench.records import RunSettings
-from specdial.tools.bench.results import Result, stored
+from specdial.tools.bench.results import Result
 from specdial.tools.bench.rounds import Rounds
 
 
@@ -165,9 +165,9 @@ def run(args: argparse.Namespace) -> int:
     if args.plot:
         plot.check(args.plot)
     if args.report:
-        with stored(args.report) as result:
-            result.summary = summary.summarise(result)
-            _show(result, args.plot)
+        result = Result.read(args.report)
+        result.summary = summary.summarise(result)
+        _show(result, args.plot)
         return 0
     if not args.prompts:
         raise SpecdialError("Give --prompts FILE: text like your traffic's, one prompt a line.")

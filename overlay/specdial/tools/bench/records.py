@@ -5,7 +5,12 @@ Format 1 has the same keys, less some of those that may be missing.
 A class with `total=False` adds the keys that may be missing.
 """
 
-from typing import TypedDict
+from typing import Annotated, TypedDict
+
+from msgspec import Meta
+
+Rate = Annotated[float, Meta(gt=1e-9, lt=1e12)]
+Load = Annotated[int, Meta(gt=0, lt=10**6)] | Annotated[float, Meta(gt=0, lt=10**6)]
 
 
 class RunSettings(TypedDict, total=False):
@@ -13,7 +18,7 @@ class RunSettings(TypedDict, total=False):
 
     parts: list[str]
     loads: list[int]
-    trace: list[int]
+    trace: Annotated[list[int], Meta(min_length=2)]
     hover: int | None
     pairs: int
     seconds: float
@@ -38,8 +43,8 @@ class RunSettings(TypedDict, total=False):
 
 
 class Memory(TypedDict, total=False):
-    host_mib: float
-    gpu_mib: float
+    host_mib: int | float
+    gpu_mib: int | float
 
 
 class VariantFacts(Memory, total=False):
@@ -57,7 +62,7 @@ class VariantFacts(Memory, total=False):
 
 
 class _Figures(TypedDict):
-    rate: float  # tokens a second
+    rate: Rate  # tokens a second
     tpot_ms: list[float]  # each request's time for an output token
     ttft_ms: list[float]  # each request's time to its first token
     verifies: int
@@ -72,11 +77,12 @@ class Figures(_Figures, total=False):
     running: int  # in a sweep, the requests that decoded together
     halves: list[float]  # in a trace, the quiet rate and the busy one
     phases: list[list[float]]  # in a trace: the start, the end and the rate of each of the three
-    latency_ms: list[float]  # each request's time from being sent to its last token
+    # Each request's time from being sent to its last token.
+    latency_ms: Annotated[list[float], Meta(min_length=1)]
     held: float  # requests in flight, as a mean over time
     cut: int  # answers that reached their limit of tokens
-    decode_rate: float  # in a sweep, tokens a second while the first batch was whole
-    speed: float  # where arrivals are set: tokens over the sum of the requests' latencies
+    decode_rate: Rate  # in a sweep, tokens a second while the first batch was whole
+    speed: Rate  # where arrivals are set: tokens over the sum of the requests' latencies
 
 
 class Counters(TypedDict, total=False):
@@ -89,7 +95,7 @@ class Counters(TypedDict, total=False):
 
 class Place(TypedDict):
     part: str
-    load: float  # requests at once, or a second for `rate`, or the scale for `arrivals`
+    load: Load  # requests at once, or a second for `rate`, or the scale for `arrivals`
     variant: str
 
 

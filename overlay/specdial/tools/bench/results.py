@@ -1,15 +1,14 @@
 """The result file. It holds every burst, and no prompt, key or address."""
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from types import UnionType
-from typing import Any
+
+import msgspec
 
 from specdial.errors import SpecdialError
-from specdial.files import documents, read_text
+from specdial.files import read_text
+from specdial.quoting import shown
 from specdial.tools.bench.records import (
     Burst,
     CrossCheck,
@@ -22,18 +21,7 @@ from specdial.tools.bench.records import (
 
 FORMAT = 2
 READABLE = (1, FORMAT)  # format 2 only adds keys
-# The keys that a file's bursts must have. The records' annotations check nothing at run time.
-BURST_FIELDS: dict[str, type | UnionType] = {
-    "part": str,
-    "variant": str,
-    "load": int | float,
-    "round": int,
-    "rate": int | float,
-    "tpot_ms": list,
-    "ttft_ms": list,
-    "verifies": int,
-    "accepted": int,
-}
+WHOLE_ANSWERS = {"latency_ms", "held", "cut"}  # A burst has all of these, or none.
 
 
 @dataclass
@@ -51,6 +39,8 @@ class Result:
 
     def __post_init__(self) -> None:
         self.path: Path | None = None
+        if any(len(WHOLE_ANSWERS & burst.keys()) in (1, 2) for burst in self.bursts):
+            raise ValueError(f"a burst has only some of {', '.join(sorted(WHOLE_ANSWERS))}")
 
     def claim(self, path: Path) -> None:
         try:
@@ -72,43 +62,23 @@ class Result:
     @classmethod
     def read(cls, path: Path) -> "Result":
         text = read_text(path)
+        advice = "is not a result of `specdial bench`. Name the JSON file that it wrote."
         try:
-            content = documents.parse_json(text, path)
-            version = content.pop("format")
-            if version in READABLE:
-                result = cls(**content)
-                if all(map(_is_burst, result.bursts)) and result.settings["trace"]:
-                    return result
-                raise ValueError
-        except documents.LimitError:
-            raise
-        except (ValueError, TypeError, KeyError, AttributeError):
+            content = json.loads(text)
+            version = content["format"]
+        except (ValueError, RecursionError, TypeError, KeyError):
+            raise SpecdialError(f"{path} {advice}") from None
+        if version not in READABLE:
             raise SpecdialError(
-                f"{path} is not a result of `specdial bench`. Name the JSON file that it wrote."
+                f"{path} has format {shown(version, 40)}, and this specdial reads up to {FORMAT}. "
+                "Use the version that wrote it."
+            )
+        try:
+            result = msgspec.convert(content, cls)
+        except msgspec.ValidationError as error:
+            raise SpecdialError(
+                f"{path} has a missing or wrong value ({error}), so it {advice}"
             ) from None
-        raise SpecdialError(
-            f"{path} has format {version!r:.40}, and this specdial reads up to {FORMAT}. Use the "
-            "version that wrote it."
-        )
-
-
-@contextmanager
-def stored(path: Path) -> Iterator[Result]:
-    """A result to work on. Most of its values are first looked at there, so faults show late."""
-    result = Result.read(path)
-    try:
-        yield result
-    except SpecdialError:
-        raise
-    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
-        raise SpecdialError(
-            f"{path} has a missing or wrong value ({error!r:.100}). Name the file as "
-            "`specdial bench` wrote it."
-        ) from error
-
-
-def _is_burst(burst: Any) -> bool:
-    typed = all(isinstance(burst[name], kind) for name, kind in BURST_FIELDS.items())
-    if not typed or not 1e-9 < burst.get("speed", 1) < 1e12:
-        return False
-    return 1e-9 < burst["rate"] < 1e12 and 0 < burst["load"] < 10**6
+        if "trace" not in result.settings:  # The other settings may be missing.
+            raise SpecdialError(f"{path} {advice}")
+        return result

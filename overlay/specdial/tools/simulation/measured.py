@@ -4,20 +4,16 @@ from pathlib import Path
 
 from specdial.catalog import methods
 from specdial.errors import SpecdialError
-from specdial.tools.bench.results import Result, stored
+from specdial.tools.bench.results import Result
 from specdial.tools.simulation.profiles import Profile, Table
 
 
 def read_table(path: Path) -> Table:
-    with stored(path) as result:
-        return _table(result, path)
-
-
-def _table(result: Result, path: Path) -> Table:
     try:
         from specdial.tools.bench import summary
     except ImportError as error:
         raise SpecdialError(f"--bench needs {error.name}. Install specdial[bench].") from None
+    result = Result.read(path)
     plain, gains, on = {}, {}, []
     for (part, requests), point in sorted(summary.points(result).items()):
         never, always = summary.fixed_modes(point)
