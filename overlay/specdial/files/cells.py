@@ -1,12 +1,10 @@
 """Columns of numbers and of times, however they are spelt. A doubt is always named."""
 
-import contextlib
 import math
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Sequence
-from datetime import datetime
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from specdial.errors import SpecdialError
 from specdial.numbers import number_or_nan
@@ -34,12 +32,13 @@ _SPELLINGS = {  # by decimal mark
     ".": re.compile(r"[-+]?(\d*|[1-9]\d{0,2}([, ']\d{3})+)(\.\d*)?([eE][-+]?\d+)?"),
     ",": re.compile(r"[-+]?(\d*|[1-9]\d{0,2}([. ']\d{3})+)(,\d*)?([eE][-+]?\d+)?"),
 }
+# pandas takes much more than this for a time, and reads some of it wrongly, such as GMT+1.
 _MOMENT = re.compile(
-    r"(?:(?P<day>.+?)[T ,]+)??(?P<hour>[01]?\d|2[0-3]):(?P<minute>[0-5]\d)"
-    r"(?::(?P<second>[0-5]\d(?:[.,]\d+)?))? ?(?P<half>[AP]M)? ?"
-    r"(?P<zone>Z|UTC|GMT|(?P<sign>[-+])(?P<hours>\d\d):?(?P<minutes>\d\d)?)?",
+    r"(?:(?P<day>.+?)[T ,]+)??(?P<clock>\d?\d:\d\d(?P<second>:\d\d(?:[.,]\d+)?)? ?(?:[AP]M)?) ?"
+    r"(?P<zone>Z|UTC|GMT|[-+]\d\d:?(?:\d\d)?)?",
     re.IGNORECASE,
 )
+_A_MOMENT = "a time like 2026-01-31 18:17:03"
 _DAYS = (
     *("%Y-%m-%d", "%Y/%m/%d", "%d.%m.%Y", "%d.%m.%y", "%d %b %Y", "%d-%b-%Y", "%b %d, %Y"),
     *("%d/%m/%Y", "%m/%d/%Y", "%d/%m/%y", "%m/%d/%y"),
@@ -163,58 +162,47 @@ def _counted(column: Column, values: list[float], usual: Unit) -> list[float]:
 
 
 def _moments(column: Column) -> list[float]:
+    import pandas
+
     days, clocks, zoned = [], [], set()
     for index, cell in enumerate(column.cells):
         parts = _MOMENT.fullmatch(_plain(cell))
         if not parts or not (parts["day"] or parts["second"]):  # 01:30 may be minutes and seconds
-            raise column.refuse(index, "a time like 2026-01-31 18:17:03")
+            raise column.refuse(index, _A_MOMENT)
         zoned.add(bool(parts["zone"]))
         if len(zoned) > 1:
             raise SpecdialError(
                 f"{column.place(index)}: only some times have a zone. Give it to all, or to none."
             )
         days.append(parts["day"] or "")
-        clocks.append(_clock(parts))
-    for index in range(1, len(clocks)):
-        if not days[index] and abs(clocks[index] - clocks[index - 1]) > 12 * 3600:
-            raise SpecdialError(
-                f"{column.place(index)}: the times may pass midnight here. Write them with "
-                "their dates, like 2026-01-31 18:17:03."
-            )
-    numbers = _day_numbers(column, days)
-    return [86400 * numbers[day] + clock for day, clock in zip(days, clocks, strict=True)]
-
-
-def _clock(parts: re.Match[str]) -> float:
-    """Seconds after midnight, in UTC if it names a zone."""
-    hour = int(parts["hour"])
-    if parts["half"]:
-        hour = hour % 12 + (12 if parts["half"].upper() == "PM" else 0)
-    minutes = 60 * hour + int(parts["minute"])
-    if parts["sign"]:
-        ahead = 60 * int(parts["hours"]) + int(parts["minutes"] or 0)
-        minutes -= ahead if parts["sign"] == "+" else -ahead
-    return 60 * minutes + float((parts["second"] or "0").replace(",", "."))
-
-
-def _day_numbers(column: Column, days: list[str]) -> dict[str, int]:
-    """Counted from the first row's day, in the one way of writing dates that fits them all."""
-    distinct = list(dict.fromkeys(days))
-    if distinct == [""]:
-        return {"": 0}
-    readings: dict[str, list[int]] = {form: [] for form in _DAYS}
-    for day in distinct[: MOST_SECONDS // 86400 + 2]:
-        fitting = {}
-        for form, numbers in readings.items():
-            with contextlib.suppress(ValueError):
-                fitting[form] = [*numbers, datetime.strptime(day, form).toordinal()]
-        if not (readings := fitting):
-            raise column.refuse(days.index(day), "a time like 2026-01-31 18:17:03")
-    counted = {tuple(number - numbers[0] for number in numbers) for numbers in readings.values()}
-    if len(counted) > 1:
+        clock = f"1970-01-01 {parts['clock']} {parts['zone'] or ''}"
+        clocks.append(clock.upper().replace(",", "."))
+    rows, distinct = pandas.Index(clocks).factorize()  # AM and PM are slow to read.
+    read = pandas.to_datetime(distinct, format="mixed", utc=True, errors="coerce")[rows]
+    if read.hasnans:
+        raise column.refuse(read.isna().argmax(), _A_MOMENT)
+    times = (read - read[0]).total_seconds().to_numpy()
+    if any(days):
+        return (86400 * _day_numbers(column, days) + times).tolist()
+    if (jumps := abs(times[1:] - times[:-1]) > 12 * 3600).any():
         raise SpecdialError(
-            f"{column.place(days.index(distinct[1]))}: {shown(distinct[1])} may start with the "
+            f"{column.place(jumps.argmax() + 1)}: the times may pass midnight here. Write them "
+            "with their dates, like 2026-01-31 18:17:03."
+        )
+    return times.tolist()
+
+
+def _day_numbers(column: Column, days: list[str]) -> Any:
+    """An array, counted from the first row's day, in the one way of writing that fits all rows."""
+    import pandas
+
+    readings = [pandas.to_datetime(days, format=form, errors="coerce") for form in _DAYS]
+    numbers = [(each - each[0]).days.to_numpy() for each in readings if not each.hasnans]
+    if not numbers:
+        raise column.refuse(max(each.isna().argmax() for each in readings), _A_MOMENT)
+    if (doubts := numbers[0] != numbers[-1]).any():
+        raise SpecdialError(
+            f"{column.place(doubts.argmax())}: {shown(days[doubts.argmax()])} may start with the "
             "day or with the month. Write dates like 2026-01-31."
         )
-    # Days past the 367th distinct one are not worked out, since the file is refused anyway.
-    return dict.fromkeys(distinct, 10**6) | dict(zip(distinct, counted.pop(), strict=False))
+    return numbers[0]
