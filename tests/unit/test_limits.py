@@ -62,10 +62,10 @@ def cases(commands, name, content, message):
     [
         *cases([*OF_JSON, "simulate --trace"], "huge.jsonl", HUGE, "64 MiB"),
         *cases(CONFIGS, "huge.json", HUGE, "above the limit of 128 KiB"),
-        *cases(OF_JSON, "deep.json", DEEP, "nested more than 64 deep"),
-        *cases(CONFIGS, "deep.yaml", "a: " + "[" * 100 + "]" * 100, "nested more than 64 deep"),
+        *cases(OF_JSON, "deep.json", DEEP, "nested too deep"),
+        *cases(CONFIGS, "deep.yaml", "a: " + "[" * 1000 + "]" * 1000, "nested too deep"),
         *cases(CONFIGS, "aliases.yaml", ALIASES, "more than 20,000 values"),
-        *cases(OF_JSON + CONFIGS, "long.json", f'{{"a": {DIGITS}}}', "more than 100 digits"),
+        *cases(OF_JSON + CONFIGS, "long.json", f'{{"a": {DIGITS}}}', "digits"),
         *cases(OF_SHEETS, "long.csv", f"{SHEET}1,{DIGITS},{DIGITS},1", "line 3: expected a"),
         *cases(OF_SHEETS, "far.csv", f"{SHEET}1e15,1,1,1", "line 3: '1e15' is more than a year"),
         *cases(["bench --prompts"], "a.parquet", "PAR1", "Unpack it, or export it"),
@@ -130,13 +130,14 @@ def safetensors(shape):
     ("name", "content", "message"),
     [
         ("config.json", HUGE, "above the limit of 64 MiB"),
-        ("config.json", DEEP, "nested more than 64 deep"),
-        ("config.json", f'{{"hidden_size": {DIGITS}}}', "more than 100 digits"),
+        ("config.json", DEEP, "nested too deep"),
+        ("config.json", {"extra": json.loads("[" * 600 + "]" * 600)}, "nested too deep"),
+        ("config.json", f'{{"hidden_size": {DIGITS}}}', "too many digits"),
         ("config.json", {"architectures": ["x" * 100_000]}, "architecture"),
         ("config.json", {"torch_dtype": "x" * 100_000, "architectures": []}, "config says"),
         ("model.safetensors", safetensors([10**9] * 200_000), "at most 32 whole numbers"),
     ],
-    ids=["huge", "deep", "long", "long name", "long note", "shape"],
+    ids=["huge", "deep", "deep inside", "long", "long name", "long note", "shape"],
 )
 def test_a_draft_beyond_the_limits_is_refused(do, draft, name, content, message):
     path = draft.write(do.folder) / name

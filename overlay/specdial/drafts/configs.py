@@ -113,7 +113,10 @@ DEFAULTS: dict[str, dict[str, Any]] = {
 
 
 def flatten(stored: Mapping[str, Any], place: str) -> dict[str, Any]:
-    config = copy.deepcopy(dict(stored))
+    try:
+        config = copy.deepcopy(dict(stored))
+    except RecursionError:
+        raise UnreadableError(f"{place} is nested too deep. Fetch it again.") from None
     require_types(config, place, KINDS)
     if layer := config.pop(LAYER, None):
         config |= {

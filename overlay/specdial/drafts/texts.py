@@ -8,7 +8,7 @@ from typing import Any
 from specdial.errors import SpecdialError
 from specdial.files import conversations
 from specdial.files.corpora import Line, read_rows
-from specdial.files.documents import require_modest
+from specdial.files.documents import beyond
 from specdial.files.sheets import name_of
 from specdial.files.text import Omissions, warn
 from specdial.quoting import shown
@@ -36,8 +36,10 @@ def read_texts(path: Path) -> list[str]:
         if isinstance(row, Line):
             texts.append(f"{row}\n")
             continue
-        require_modest(row, place)
-        found = [(key, text) for key, text in _texts(row, KEYS[0]) if text.strip()]
+        try:
+            found = [(key, text) for key, text in _texts(row, KEYS[0]) if text.strip()]
+        except RecursionError as error:
+            raise beyond(error, place) from None
         if not found:
             omitted.add("a row with no text", place)
         # JSON can hold half a surrogate pair.

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 from specdial.errors import SpecdialError
 from specdial.files.corpora import SheetRow, fields_of, read_rows
-from specdial.files.documents import require_modest
 from specdial.files.sampling import counts_of, sampling_of
 from specdial.files.text import MOST_ROWS, Omissions, warn
 
@@ -115,8 +114,6 @@ class _Reader:
             self.omitted.add("an image, a sound or a video", place)
         sampling = sampling_of(fields, place, self.omitted)
         tools = fields["tools"] if isinstance(fields.get("tools"), list) else None
-        if tools:
-            require_modest(tools, place)
         for turns in _split(key, fields, place):
             if messages := self._messages(turns, fields, place):
                 yield Conversation(messages, dict(sampling), tools)
@@ -145,9 +142,7 @@ class _Reader:
             return None
         content = None if keys[0] == "tool_calls" else fields[keys[0]]
         message = {"role": role, "content": self._text(content, place)}
-        if about_tools := {key: fields[key] for key in TOOL_KEYS if fields.get(key)}:
-            require_modest(about_tools, place)
-        return message | about_tools
+        return message | {key: fields[key] for key in TOOL_KEYS if fields.get(key)}
 
     def _text(self, content: Any, place: str) -> str:
         texts = []

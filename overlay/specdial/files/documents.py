@@ -1,10 +1,10 @@
-"""JSON and YAML, within limits that keep whatever walks or prints a value quick."""
+"""JSON and YAML. A fault gets one message, with its line."""
 
 import itertools
 import json
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,15 +14,9 @@ from specdial.errors import SpecdialError
 from specdial.files.text import MOST_BYTES, Sample, limited, read_text, size_text, warn
 from specdial.quoting import shown
 
-MOST_DEPTH = 64
-MOST_DIGITS = 100
-MOST_VALUES = 5_000_000
 MOST_CONFIG_BYTES = 128 << 10  # PyYAML takes seconds for more
 MOST_CONFIG_VALUES = 20_000  # with each alias written out
 
-_TOO_DEEP = f"is nested more than {MOST_DEPTH} deep"
-_TOO_LONG = f"has a number of more than {MOST_DIGITS} digits"
-_LARGEST = 10**MOST_DIGITS
 _BETWEEN_ROWS = re.compile(r"[\s,\ufeff]*")
 
 
@@ -32,40 +26,6 @@ class LimitError(SpecdialError):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return SpecdialError, self.args
-
-
-def require_modest(value: Any, place: object, most: int = MOST_VALUES) -> None:
-    """Refuses what is nested too deep, is too large once written out, or has an endless number."""
-    for level in _levels(value, _members, place, most):
-        if any(type(each) is int and abs(each) >= _LARGEST for each in level):
-            raise LimitError(place, _TOO_LONG)
-
-
-def _levels(
-    root: Any, inside: Callable[[Any], Iterable[Any]], place: object, most: int
-) -> Iterator[list[Any]]:
-    level, left = [root], most
-    for _ in range(MOST_DEPTH + 1):
-        yield level
-        level = list(itertools.islice(itertools.chain.from_iterable(map(inside, level)), left + 1))
-        left -= len(level)
-        if left < 0:
-            raise LimitError(place, f"holds more than {most:,} values once written out")
-        if not level:
-            return
-    raise LimitError(place, _TOO_DEEP)
-
-
-def _members(value: Any) -> Iterable[Any]:
-    if isinstance(value, dict):
-        return itertools.chain(value, value.values())
-    return value if isinstance(value, (list, tuple, set)) else ()
-
-
-def _nodes(node: yaml.Node) -> Iterable[yaml.Node]:
-    if isinstance(node, yaml.MappingNode):
-        return itertools.chain.from_iterable(node.value)
-    return node.value if isinstance(node, yaml.SequenceNode) else ()
 
 
 class Repeats:
@@ -88,39 +48,37 @@ class Repeats:
         return built
 
 
-def parse_json(
-    content: str | bytes, place: object, most: int = MOST_VALUES, quiet: bool = False
-) -> Any:
+def parse_json(content: str | bytes, place: object, quiet: bool = False) -> Any:
     """Leaves JSONDecodeError and UnicodeDecodeError to the caller, who knows the way out."""
     try:
-        value = json.loads(content, object_pairs_hook=None if quiet else Repeats(place).build)
+        return json.loads(content, object_pairs_hook=None if quiet else Repeats(place).build)
     except (json.JSONDecodeError, UnicodeDecodeError):
         raise
     except (RecursionError, ValueError) as error:
-        raise _beyond(error, place) from None
-    require_modest(value, place, most)
-    return value
+        raise beyond(error, place) from None
 
 
-def _beyond(error: Exception, place: object) -> LimitError:
-    """Python's own limits are far above ours, and only its limit on digits is a bare ValueError."""
-    return LimitError(place, _TOO_DEEP if isinstance(error, RecursionError) else _TOO_LONG)
+def beyond(error: Exception, place: object) -> LimitError:
+    """For Python's own limits. Only its limit on digits is a bare ValueError."""
+    deep = isinstance(error, RecursionError)
+    return LimitError(place, "is nested too deep" if deep else "has a number with too many digits")
 
 
 def parse_yaml(text: str, place: object) -> Any:
     repeats = Repeats(place)
     try:
-        # Before any value is built, since a merge key copies what its alias stands for.
-        root = yaml.compose(text, yaml.SafeLoader)
-        for level in _levels(root, _nodes, place, MOST_CONFIG_VALUES):
-            for node in level:
-                if isinstance(node, yaml.MappingNode):
-                    repeats.check(key.value for key, _ in node.value if type(key.value) is str)
-                elif node and node.tag.endswith(":int") and len(node.value) > MOST_DIGITS:
-                    raise LimitError(place, _TOO_LONG)
-        return yaml.SafeLoader("").construct_document(root) if root else None
+        nodes = [yaml.compose(text, yaml.SafeLoader)]
+        for node in nodes:
+            if isinstance(node, yaml.MappingNode):
+                repeats.check(key.value for key, _ in node.value if type(key.value) is str)
+                nodes.extend(itertools.chain.from_iterable(node.value))
+            elif isinstance(node, yaml.SequenceNode):
+                nodes.extend(node.value)
+            if len(nodes) > MOST_CONFIG_VALUES:  # An alias can stand for itself.
+                raise LimitError(place, f"holds more than {MOST_CONFIG_VALUES:,} values")
+        return yaml.safe_load(text)
     except RecursionError as error:
-        raise _beyond(error, place) from None
+        raise beyond(error, place) from None
     except LimitError:
         raise
     except (yaml.YAMLError, ValueError, LookupError, AttributeError) as error:
@@ -170,7 +128,7 @@ def _rows(sample: Sample, advice: str) -> Iterator[tuple[Any, str]]:
                 raise LimitError(place, f"is one record of over {size_text(MOST_BYTES)}") from None
             return
         except (RecursionError, ValueError) as error:
-            raise _beyond(error, place) from None
+            raise beyond(error, place) from None
         item = None if item is None else item + 1
         any_row = True
         yield value, place

@@ -9,7 +9,7 @@ from typing import Any
 
 from specdial.errors import SpecdialError
 from specdial.files import documents, read_text
-from specdial.files.documents import MOST_CONFIG_BYTES, MOST_CONFIG_VALUES, LimitError
+from specdial.files.documents import MOST_CONFIG_BYTES, LimitError
 from specdial.quoting import abridged, shown
 
 EXAMPLE = '{"method": "ngram", "num_speculative_tokens": 3}'
@@ -29,7 +29,6 @@ def read(value: object) -> dict[str, Any]:
     if isinstance(value, str | Path):
         text = str(value).strip()
         value = _inline(text) if text.startswith(("{", "[")) else _file(text)
-    documents.require_modest(value, VALUE, MOST_CONFIG_VALUES)
     if not isinstance(value, Mapping) or not value:
         raise ConfigError(f"it must hold keys and values, like {EXAMPLE}, not {shown(value)}.")
     for key in ("speculative_config", "speculative-config"):  # a whole file of `vllm serve`
@@ -46,7 +45,7 @@ def _inline(text: str, place: object = VALUE) -> Any:
     if len(text) > MOST_CONFIG_BYTES:
         raise LimitError(place, f"has more than {MOST_CONFIG_BYTES:,} characters")
     try:
-        return documents.parse_json(text, place, MOST_CONFIG_VALUES)
+        return documents.parse_json(text, place)
     except json.JSONDecodeError as error:
         # Model cards show Python, and older releases pass a YAML mapping on as its repr.
         with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):

@@ -52,8 +52,10 @@ def gathered(words: Sequence[str]) -> list[str]:
         config = {} if whole is None else source.read(whole)
         for path, value in parts:
             _set(config, path, _value(value))
-        documents.require_modest(config, source.VALUE, documents.MOST_CONFIG_VALUES)
-        whole = json.dumps(config, default=str)
+        try:
+            whole = json.dumps(config, default=str)
+        except RecursionError as error:
+            raise documents.beyond(error, source.VALUE) from None
     return others if whole is None else [*others, FLAG, whole]
 
 
@@ -70,5 +72,5 @@ def _value(text: str) -> object:
     constants = {"true": True, "false": False, "null": None, "none": None}
     if text.lstrip().startswith(("[", "{")):
         with contextlib.suppress(json.JSONDecodeError):  # as in [ngram]
-            return documents.parse_json(text, source.VALUE, documents.MOST_CONFIG_VALUES)
+            return documents.parse_json(text, source.VALUE)
     return constants.get(text.lower(), text)

@@ -8,6 +8,7 @@ import msgspec
 
 from specdial.errors import SpecdialError
 from specdial.files import read_text
+from specdial.files.documents import parse_json
 from specdial.quoting import shown
 from specdial.tools.bench.records import (
     Burst,
@@ -64,9 +65,9 @@ class Result:
         text = read_text(path)
         advice = "is not a result of `specdial bench`. Name the JSON file that it wrote."
         try:
-            content = json.loads(text)
+            content = parse_json(text, path)
             version = content["format"]
-        except (ValueError, RecursionError, TypeError, KeyError):
+        except (json.JSONDecodeError, TypeError, KeyError):
             raise SpecdialError(f"{path} {advice}") from None
         if version not in READABLE:
             raise SpecdialError(
