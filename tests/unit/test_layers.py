@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import graphlib
 import re
 import subprocess
 import sys
@@ -79,6 +80,10 @@ def imports_in_the_wheel():
 
 def within(path, entries):
     return [entry for entry in entries if f"{path}/".startswith(f"{entry}/")]
+
+
+def test_no_files_import_each_other():
+    graphlib.TopologicalSorter(imports_by_file()).prepare()
 
 
 def test_each_file_imports_only_what_its_folder_may():

@@ -39,7 +39,7 @@ from torch import Tensor
 from specdial.control.switch import Counters
 from specdial.releases.common.workers import count_passes
 from specdial.releases.sglang_0_5_23 import cutting
-from specdial.releases.sglang_0_5_23.launch import compresses
+from specdial.releases.sglang_0_5_23.facts import compresses
 from specdial.runtime.requests.declining import on_device
 from specdial.runtime.upkeep import coverage, parking
 from specdial.runtime.upkeep.choice import Extend, Facts, Verifier, choose, wanted_off_step

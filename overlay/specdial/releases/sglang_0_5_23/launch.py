@@ -18,6 +18,7 @@ from specdial.control.settings import MAX_BATCH, STOCK_DEPTH, STOCK_MAX_BATCH, f
 from specdial.errors import check_all, refuse
 from specdial.releases.common import dispatch, forecast, launch
 from specdial.releases.common.kv_forecast import window_request_bytes
+from specdial.releases.sglang_0_5_23.facts import compresses, stock_cap
 from specdial.releases.sglang_0_5_23.frozen_flags import check_assistant
 from specdial.runtime.upkeep.choice import Facts, Verifier, wanted_off_step, why_verify
 from specdial.runtime.upkeep.coverage import is_sparse
@@ -250,15 +251,6 @@ def _after_states(
     return states.left_for_kv(args, target, rows, available, cap, as_stock)
 
 
-def stock_cap(server_args: Any) -> int:
-    """The operator's, or the one that SGLang chose for this model, or its default."""
-    caps = [server_args.max_running_requests or STOCK_MAX_BATCH]
-    for source, fields in server_args._resolved_overrides:
-        if source != "specdial" and "max_running_requests" in fields:
-            caps.append(fields["max_running_requests"])
-    return int(caps[-1])
-
-
 def _chose_range(server_args: Any, args: Any) -> bool:
     """`server_args` keeps what was given."""
     if server_args.speculative_num_steps is not None or not launch.uses_switch(args):
@@ -266,10 +258,6 @@ def _chose_range(server_args: Any, args: Any) -> bool:
     chain = args.speculative_eagle_topk == 1 and args.speculative_algorithm != "NGRAM"
     deep = chain and args.speculative_num_steps > STOCK_DEPTH and args.speculative_config is None
     return bool(deep and launch.read_settings(args).auto)
-
-
-def compresses(target: Any) -> bool:
-    return bool(getattr(target.hf_text_config, "compress_ratios", None))
 
 
 def _verifier(args: Any, target: Any) -> Verifier:

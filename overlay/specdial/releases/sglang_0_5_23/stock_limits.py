@@ -14,7 +14,7 @@ from sglang.srt.distributed.device_communicators.pcie_ipc_ar import PcieIpcCommu
 from sglang.srt.layers.logits_processor import LogitsProcessor
 from sglang.srt.runtime_context import get_exec, get_parallel, get_schedule, get_spec
 
-from specdial.releases.sglang_0_5_23.launch import stock_cap
+from specdial.releases.sglang_0_5_23.facts import stock_cap
 from specdial.wrapping import on_import, wrap, wrap_everywhere
 
 SHAPE = ("speculative_num_steps", "speculative_eagle_topk", "speculative_num_draft_tokens")
