@@ -16,7 +16,7 @@ from support import REPO, manual
 
 BENCHMARKS = "docs/benchmarks.md"
 RESULTS = REPO / "bench/results"
-SERVERS = {"1.0.1": "1.0.1", "0.5.9 v2": "0.5.9-v2", "0.5.9 v1": "0.5.9-v1"}
+SERVERS = ("1.0.1", "0.5.9 v2", "0.5.9 v1")  # The stored results were measured on these.
 
 
 def resolves(page, link):
@@ -99,7 +99,8 @@ def measured(server, row):
 
 def test_each_ratio_is_that_of_a_stored_result():
     for row in manual.rows(BENCHMARKS, "Run", "Ratio"):
-        for column, server in SERVERS.items():
+        for column in SERVERS:
+            server = column.replace(" ", "-")
             assert not row[column] or row[column] == measured(server, row), (column, row)
 
 
