@@ -44,8 +44,8 @@ class Trained:
 
     def verifies(self, draft, *flags):
         """The self-check would take most of the time. test_real_model.py runs it on this model."""
-        models = fleet.Models(self.target, draft, *QUICK, fleet.SKIP_SELF_CHECK)
-        with models.start("chain", *flags) as server:
+        models = fleet.Models(self.target, draft, *QUICK)
+        with models.start("chain", fleet.SKIP_SELF_CHECK, *flags) as server:
             return verifies(server, self.prompts, 32)
 
     def verifies_unless_it_crashes(self, draft):
