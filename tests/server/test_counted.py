@@ -4,7 +4,7 @@ import functools
 
 import pytest
 
-from support import overruns, since
+from support import manual, overruns, since
 from support.counting import AUTO, LAUNCHES, STOCK, THRESHOLD, count
 
 pytestmark = [
@@ -38,6 +38,19 @@ def test_a_launch_starts_and_keeps_its_kv_cache(name, mode):
     assert kept == pytest.approx(ours.forecast.kv_share, abs=0.01)
     assert ours.forecast.target_graphs <= 130  # batch sizes, of which a few models have two graphs
     assert 0 < ours.target_graphs <= (130 if LAUNCHES[name].gpu == "h200" else 260)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    "row", manual.rows("docs/benchmarks.md", "Launch"), ids=lambda row: row["Launch"].strip("`")
+)
+def test_the_manual_has_the_counted_figures(row):
+    name, *shown = row.values()
+    launch = LAUNCHES[name.strip("`")]
+    stock, auto, threshold = (count(launch, mode) for mode in (STOCK, AUTO, THRESHOLD))
+    kept = [f"{ours.kv_tokens / stock.kv_tokens:.3f}" for ours in (auto, threshold)]
+    pairs = [f"{stock.cap}, {auto.cap}", f"{stock.target_graphs}, {auto.target_graphs}"]
+    assert shown == [launch.gpu.upper(), *pairs, *kept]
 
 
 def without_the_saver():
