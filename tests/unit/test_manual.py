@@ -47,7 +47,7 @@ def test_each_page_that_the_code_names_exists():
 
 @pytest.mark.parametrize("page", ["docs/design.md", "docs/contributing.md"])
 def test_each_file_that_a_page_names_exists(page):
-    paths = re.findall(r"`([\w./]+/(?:\w+\.\w+)?)`", (REPO / page).read_text())
+    paths = re.findall(r"`(\w[\w./]*/(?:\w+\.\w+)?)`", (REPO / page).read_text())
     roots = (REPO, REPO / "overlay/specdial")
     assert paths
     assert not [path for path in paths if not any((root / path).exists() for root in roots)]
