@@ -33,7 +33,7 @@ def respell(words: list[str]) -> list[str]:
 
 
 def translate(release: str, server_args: Any) -> None:
-    """Before the server's arguments are resolved, if --speculative-config is set."""
+    """Before the server's arguments are resolved. It turns other ways to ask into SGLang's."""
     adapters.launch(release).translate(server_args)
 
 

@@ -11,9 +11,10 @@ import pytest
 from specdial.errors import SpecdialError
 from specdial.operating.client import greedy
 from specdial.tools.server import CPU_ENVIRONMENT, CPU_FLAGS, Server
-from support import HAS_V1
+from support import HAS_V1, since
 from support.runs import prompts
 
+NO_LOOKUP = ["--speculative-lookup", "off"] if since("1.0.1") else []
 THRESHOLD = "--speculative-disable-batch-threshold"
 RESUME = "--speculative-resume-batch-threshold"
 
@@ -80,7 +81,11 @@ def test_the_engine_takes_the_flag_as_a_keyword(tiny, tmp_path):
         ("chain", [THRESHOLD, "eight"], "not 'eight'"),
         ("chain", [THRESHOLD, 2, RESUME, 3], "must not be above"),
         ("chain", [RESUME, 3], f"needs {THRESHOLD}"),
-        ("plain", [THRESHOLD, 2], "has no speculation to control. Add --speculative-algorithm"),
+        (
+            "plain",
+            [THRESHOLD, 2, *NO_LOOKUP],
+            "has no speculation to control. Add --speculative-algorithm",
+        ),
         ("chain", [THRESHOLD, 2, "--enable-multi-layer-eagle"], "--enable-multi-layer-eagle"),
         ("chain", [THRESHOLD, 2, "--enable-lora"], "cannot switch under --enable-lora"),
     ],

@@ -22,7 +22,7 @@ if not HAS_V1:
 OTHERS = {"ngram": not HAS_V1, "draft-model": RELEASE != "0.5.9"}
 BLOCKS = {name.lower(): write for name, write in tiny_block.WRITERS.items()}
 if since("1.0.1"):
-    OTHERS |= dict.fromkeys(BLOCKS, True)
+    OTHERS |= dict.fromkeys([*BLOCKS, "lookup"], True)
 
 
 def in_full_only(*names):

@@ -170,8 +170,8 @@ def plan_depths_in_turn(probe, depths, steps=3):
     auto.PLAN_EVERY = learner.rest = steps
 
     def share(stock, plan):
-        table = [next(turns)] * len(plan.depths)
-        return stock(plan._replace(depths=table, trial_depth=NO_TRIAL, rest=steps))
+        table = [next(turns)] * len(plan.modes)
+        return stock(plan._replace(modes=table, trial_mode=NO_TRIAL, rest=steps))
 
     wrap(learner, "share", share)
 

@@ -87,6 +87,7 @@ class Probe:
                 step["mode"] = self.mode  # of the target's pass
                 if counters:
                     step["depth"] = self.attached.switch.decision.depth
+                    step["mode_number"] = self.attached.switch.decision.mode
                     step["on"] = step["depth"] > 0
                     for name in ("draft_forwards", "caught_up_tokens"):
                         step[name] = getattr(counters, name) - getattr(before, name)
@@ -133,11 +134,14 @@ class Probe:
     def flip(self, chance, seed=0):
         """Changes mode with this chance on each step, at any depth, until the next live change."""
         switch = self.attached.switch
-        switch.auto, switch.policy = None, Flipper(sorted(switch.widths)[1:], chance, seed)
+        switch.auto, switch.policy = None, Flipper(switch.modes[1:], chance, seed)
 
     def call(self, function, *args):
         """Runs a function of another module of `support` here, and gives it this probe."""
         return function(self, *args)
+
+    def modes(self):
+        return self.attached.switch.modes
 
     def plan(self):
         return self.attached.switch.auto.plan

@@ -75,12 +75,12 @@ def control(server, threshold):
         server.probe_all("flip", *threshold)
     elif ":" in str(threshold):
         server.set(speculative_batch_schedule=threshold)
-    elif threshold is not None:
+    elif threshold not in (None, "keep"):
         server.set(speculative_disable_batch_threshold=threshold)
 
 
 def run(server, requests, threshold=None, watch_draft=False, flush=True, **options):
-    """`threshold` is a number, auto, a schedule, a Flip, or None for a server without our flags."""
+    """`threshold` is a number, auto, a schedule, a Flip or "keep". None is for stock servers."""
     if flush:
         server.flush_cache()
     control(server, threshold)

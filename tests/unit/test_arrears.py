@@ -15,7 +15,7 @@ def planner_after(steps, behind, seconds_a_token):
     planner.learn([Timing(CATCH_UP, 1000, 0, 1000 * seconds_a_token)], Tally(3), 0)
     for _ in range(steps // 8):
         planner.learn([Timing(0, 1000, 500, 0.01)] * 8, Tally(3), 8)
-        trials += planner.plan().trial_depth > 0
+        trials += planner.plan().trial_mode > 0
     return planner, trials
 
 
@@ -42,7 +42,7 @@ def test_it_resumes_only_if_that_saves_more_than_it_costs():
 
 def test_a_trial_outlasts_the_steps_that_catch_up_for_it():
     off = Planner(WIDTHS).plan(explore=False)._replace(trial_requests=512)
-    policy = AutoPolicy(off._replace(trial_depth=2))
+    policy = AutoPolicy(off._replace(trial_mode=2))
     for _ in range(3):
         assert policy.decode(512).depth == 2
         assert policy.affords(Arrears(10**6, 0, 2048), 512)

@@ -179,7 +179,7 @@ def test_a_trial_that_the_load_left_behind_costs_nothing():
     for _ in range(800):
         learner.timings.append(Timing(policy.decode(32).depth, 1, 256, 0.01))  # planned for 1
         learner.before_step(policy)
-        ordered += policy.plan.trial_depth >= 0
+        ordered += policy.plan.trial_mode >= 0
     assert policy.trials == 0
     assert ordered > 700  # or credit would have run out after a few
 

@@ -15,6 +15,7 @@ import pytest
 
 from specdial.control.auto import Planner
 from specdial.control.memory import recall, remember
+from specdial.control.modes import Lookups, mode_of
 from specdial.runtime.reports import state_file
 from specdial.runtime.reports.state_file import StateFile
 from specdial.tools.simulation.engine import World, simulate
@@ -81,6 +82,24 @@ def test_a_file_of_format_1_opens():
         patch.setattr(time, "time", lambda: saved)
         assert StateFile(path, KEY).load(planner) == "loaded"
     assert (planner.yields.level, planner.busiest) == (0.25, 3)
+
+
+def test_a_file_of_format_1_opens_on_a_server_that_has_gained_lookup():
+    path = REPO / "tests/support/auto-state-format-1.json"
+    saved = json.loads(path.read_text())["servers"][0]["saved"]
+    before, alone = Planner({0: 1, 1: 2}), mode_of(1, 0)
+    planner = Planner({0: 1, 1: 2, alone: 2, mode_of(7, 1): 8}, lookups=Lookups())
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(time, "time", lambda: saved)
+        assert [StateFile(path, KEY).load(each) for each in (before, planner)] == ["loaded"] * 2
+    old, new = (each.costs.mean.reshape(2, len(each.modes), -1) for each in (before, planner))
+    assert new[:, :2] == pytest.approx(old)
+    assert (new[0, 2] < new[0, 1]).all(), "lookup alone starts cheaper than the draft's depth"
+    assert np.linalg.eigvalsh(planner.costs.covariance).min() > -1e-9
+    planner.lookup.share.value, planner.lookup.trust = 0.9, 8
+    again = Planner({0: 1, 1: 2, alone: 2}, lookups=Lookups())
+    recall(again, remember(planner))
+    assert (again.lookup.share.value, again.lookup.trust) == (0.9, 8)
 
 
 def test_the_first_steps_from_a_saved_state_are_as_good_as_later_ones(learnt):
@@ -190,9 +209,9 @@ def test_servers_that_save_at_once_all_keep_their_entries(tmp_path, learnt):
 
 
 def test_a_later_format_is_neither_read_nor_overwritten(path):
-    later = edited(lambda content: content.update(format=2))(path.read_text())
+    later = edited(lambda content: content.update(format=3))(path.read_text())
     path.write_text(later)
-    assert "is not in format 1" in StateFile(path, KEY).load(fresh())
-    with pytest.raises(OSError, match="is not in format 1"):
+    assert "is in a later format than 2" in StateFile(path, KEY).load(fresh())
+    with pytest.raises(OSError, match="is in a later format than 2"):
         StateFile(path, KEY).write(remember(fresh()))
     assert path.read_text() == later

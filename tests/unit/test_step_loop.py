@@ -90,7 +90,7 @@ class Server:
             SamplingGuard(["return_logprob"], [OPT_OUT]),
             StepClock(torch.device("cpu")),
             FinalStates(torch.nn.Module()),
-            ProposedDrafts(WIDTHS),
+            ProposedDrafts(WIDTHS, 3),
         )
         self.loop.install()
 

@@ -50,6 +50,7 @@ class Method:
     has_adaptive: bool = False  # whether SGLang's --speculative-adaptive covers it
     # One pass drafts the whole block, whatever the depth. SGLang has its own fill for it.
     drafts_a_block: bool = False
+    takes_lookup: bool = False  # whether its drivers can splice in guesses from lookup
     since: str | None = None  # the first release, where its adapter serves earlier ones too
 
     def drafts_a_chain(self, args: object) -> bool:
@@ -81,6 +82,7 @@ BUILT_IN = (
         vllm_name="eagle",
         shortens_context=True,
         has_adaptive=True,
+        takes_lookup=True,
     ),
     Method(
         "EAGLE3",
@@ -91,6 +93,7 @@ BUILT_IN = (
         taps=3,
         shortens_context=True,
         has_adaptive=True,
+        takes_lookup=True,
     ),
     Method(
         "NEXTN",
@@ -101,6 +104,7 @@ BUILT_IN = (
         resolves_to="EAGLE",
         shortens_context=True,
         has_adaptive=True,
+        takes_lookup=True,
     ),
     Method(
         "FROZEN_KV_MTP",  # SGLang turns NEXTN and EAGLE into this for a Gemma 4 assistant
@@ -108,6 +112,7 @@ BUILT_IN = (
         SHARED,
         {"sglang_0_5_23": {"FrozenKVMTPWorkerV2": "specdial.releases.sglang_0_5_23.frozen:build"}},
         shortens_context=True,
+        takes_lookup=True,
     ),
     Method(
         "STANDALONE",
@@ -118,6 +123,7 @@ BUILT_IN = (
             "sglang_0_5_23": {"StandaloneWorkerV2": _EAGLE},
         },
         vllm_name="draft_model",
+        takes_lookup=True,
     ),
     Method(
         "NGRAM",
@@ -130,6 +136,7 @@ BUILT_IN = (
         vllm_name="ngram",
         drafts_in_steps=False,
         chain_flag="--speculative-ngram-max-bfs-breadth 1",
+        takes_lookup=True,
     ),
     Method(
         "DFLASH",
@@ -140,6 +147,7 @@ BUILT_IN = (
         drafts_in_steps=False,
         drafts_a_block=True,
         since="1.0.1",
+        takes_lookup=True,
     ),
     Method(
         "DSPARK",
@@ -150,6 +158,7 @@ BUILT_IN = (
         drafts_in_steps=False,
         drafts_a_block=True,
         since="1.0.1",
+        takes_lookup=True,
     ),
 )
 

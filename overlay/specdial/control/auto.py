@@ -11,6 +11,8 @@ import numpy as np
 
 from specdial.control.arrears import CATCH_UP, Arrears, CatchUpCost
 from specdial.control.costs import ENOUGH_STEPS, CostModel, Timing
+from specdial.control.lookup_yields import LookupYields
+from specdial.control.modes import FIRST_TRUST, Lookups, depth_of, drafted_of
 from specdial.control.plan import NO_TRIAL, PLAN_EVERY, SIZES, AutoPolicy, Plan, range_of
 from specdial.control.reach import ANY_BATCH, Reach
 from specdial.control.yields import Tally, YieldModel
@@ -55,17 +57,22 @@ class Planner:
         ceiling: float = math.inf,
         reach: Reach = ANY_BATCH,
         drafts_a_block: bool = False,
+        lookups: Lookups | None = None,
     ) -> None:
-        """`widths` are the tokens verified for each request, by depth.
+        """`widths` are the tokens verified for each request, by mode.
 
         Above `ceiling` requests only depth 0 is chosen, and `reach` has each depth's own bounds.
         With `drafts_a_block`, drafting is taken to cost the same at every depth but 0.
         """
-        self.depths = sorted(widths)
+        self.modes = sorted(widths)
+        self.has_draft = lookups is None or lookups.has_draft
+        self.depths = [depth_of(mode) for mode in self.modes]
+        self.drafted = [drafted_of(mode) * self.has_draft for mode in self.modes]
         self.ceiling = ceiling
         self.reach = reach
-        self.costs = CostModel(widths, drafts_a_block)
-        self.yields = YieldModel(self.depths[-1])
+        self.costs = CostModel(widths, drafts_a_block, self.has_draft)
+        self.yields = YieldModel(max(*self.drafted, 1))
+        self.lookup = LookupYields() if lookups else None
         self.requests = 1
         self.context = FIRST_CONTEXT
         self.drafting = 1.0  # the share of requests that take drafts; the others yield one token
@@ -107,10 +114,13 @@ class Planner:
         """[depth, range]: whether some batch in the range is above the depth's bound."""
         return np.less.outer([bounds.get(depth, math.inf) for depth in self.depths], SIZES)
 
+    def new_tally(self) -> Tally:
+        return Tally(len(self.yields.shape))
+
     def learn(self, timings: Sequence[Timing], tally: Tally, steps: int) -> None:
         self.untried += steps
-        if passes := [timing for timing in timings if timing.depth == CATCH_UP]:
-            timings = [timing for timing in timings if timing.depth != CATCH_UP]
+        if passes := [timing for timing in timings if timing.mode == CATCH_UP]:
+            timings = [timing for timing in timings if timing.mode != CATCH_UP]
             self.catch_up.learn(passes)
             self.credit = max(self.credit - sum(timing.seconds for timing in passes), 0)
         self.costs.learn([self._as_run(timing) for timing in timings], steps)
@@ -118,6 +128,8 @@ class Planner:
             self.timed[range_of(timing.requests)] += 1
             self.busiest = max(self.busiest, timing.requests)
         self.yields.learn(tally, steps)
+        if self.lookup:
+            self.lookup.learn(tally.lookup, steps)
         if tally.requests:
             self.drafting = 1 - tally.declining / tally.requests
         if timings:
@@ -136,14 +148,21 @@ class Planner:
 
     def _as_run(self, timing: Timing) -> Timing:
         """The rows that pad a batch have no context."""
-        depth, requests, context, seconds = timing
-        padded = self.reach.padded(depth, requests)
+        mode, requests, context, seconds = timing
+        padded = self.reach.padded(depth_of(mode), requests)
         if padded == requests:
             return timing
-        return Timing(depth, padded, context * requests / padded, seconds)
+        return Timing(mode, padded, context * requests / padded, seconds)
 
-    def _tokens(self, optimism: float = 0) -> np.ndarray:
-        return 1 + self.drafting * (np.array(self.yields.tokens(self.depths, optimism)) - 1)
+    def _tokens(self, hope_for_draft: float = 0, hope_for_lookup: float = 0) -> np.ndarray:
+        """For each mode. A hope is a number of standard errors."""
+        tokens = self.yields.tokens(self.drafted, hope_for_draft)
+        if self.lookup:
+            tokens = [
+                self.lookup.tokens(depth, of_draft if drafted else None, hope_for_lookup)
+                for depth, drafted, of_draft in zip(self.depths, self.drafted, tokens, strict=True)
+            ]
+        return 1 + self.drafting * (np.array(tokens) - 1)
 
     def _estimate(self) -> None:
         costs = self.costs.log_seconds(self._interpolation, self.context / self._padding)
@@ -157,27 +176,28 @@ class Planner:
         """The depth that would be fastest if every depth had a graph at this size."""
         return self.depths[int(self._unbounded_rates[:, range_of(requests)].argmax())]
 
-    def gain(self, depth: int, requests: int) -> float:
-        """Estimated tokens a second at this depth, over plain decoding's."""
+    def gain(self, mode: int, requests: int) -> float:
+        """Estimated tokens a second in this mode, over plain decoding's."""
         rates = self._log_rates[:, range_of(requests)]
-        return math.exp(rates[self.costs.row[depth]] - rates[0])
+        return math.exp(rates[self.costs.row[mode]] - rates[0])
 
-    def has_timed(self, *depths: int) -> bool:
-        return self.costs.timed.issuperset(depths)
+    def has_timed(self, *modes: int) -> bool:
+        return self.costs.timed.issuperset(modes)
 
     def plan(self, explore: bool = True) -> Plan:
         allowed = self._log_rates - self._barred
         best = allowed.argmax(0)
         rates = allowed.max(0)
         gains = np.exp(rates - allowed[0]) * 100 + 0.5
-        timed = np.array([self.has_timed(0, depth) for depth in self.depths])
+        timed = np.array([self.has_timed(0, mode) for mode in self.modes])
         plan = Plan(
-            [self.depths[row] for row in best.tolist()],
+            [self.modes[row] for row in best.tolist()],
             gains.astype(int).tolist(),
             held=int(_BITS @ (self._unbounded_rates.max(0) - rates > math.log(HELD_BACK))),
             measured=int(_BITS @ (np.array(self.timed) >= ENOUGH_STEPS)),
             busiest=self.busiest,
             compared=int(_BITS @ timed[best]),
+            trust=self.lookup.trust if self.lookup else FIRST_TRUST,
         )
         column = range_of(self.requests)
         if self.behind:
@@ -186,18 +206,21 @@ class Planner:
         if not explore:
             return plan
         row = int(best[column])
+        if self.lookup and self.drafted[row]:
+            self.lookup.choose_trust(self.depths[row], self.drafted[row], self.yields.level)
         self.lacking = math.inf
         trial = self._trial(row) if self.requests <= self.ceiling else NO_TRIAL
         before = self.chosen
-        self.chosen = plan.depths[column]
+        self.chosen = plan.modes[column]
         rest = PLAN_EVERY
-        if trial == NO_TRIAL and self.chosen == before and not self.yields.moving:
+        moving = self.yields.moving or (self.lookup and self.lookup.moving)
+        if trial == NO_TRIAL and self.chosen == before and not moving:
             pause = min(REST_SECONDS, self.lacking / EXPLORING)
             steps = pause / math.exp(self._log_seconds[row, column]) + 1
             if self.untried < PATIENCE:
                 steps = min(steps, PATIENCE - self.untried)
             rest = int(min(max(steps, PLAN_EVERY), LONGEST_REST))
-        return plan._replace(trial_depth=trial, trial_requests=self.requests, rest=rest)
+        return plan._replace(trial_mode=trial, trial_requests=self.requests, rest=rest)
 
     @property
     def most_debt(self) -> float:
@@ -212,14 +235,17 @@ class Planner:
             self.lacking = lacking
             return NO_TRIAL
         rates, barred = self._log_rates[:, column].tolist(), self._barred[:, column].tolist()
-        doubts = self.costs.doubts(self.depths[best], self.requests, self.context)
-        if not best:  # any speculative step measures acceptance, so only an off server must try
-            hopeful = np.log(self._tokens(optimism=1)) - self._log_tokens
+        doubts = self.costs.doubts(self.modes[best], self.requests, self.context)
+        # Any speculative step measures lookup, and any pass of the draft measures the draft.
+        if not self.drafted[best]:
+            hopeful = np.log(self._tokens(1, hope_for_lookup=not best)) - self._log_tokens
             doubts = (doubts + hopeful**2).tolist()
         worth = [0.0] * len(self.depths)
         for row, doubt in enumerate(doubts):
             if row != best and not barred[row]:
-                doubt *= CAUTION if best else CAUTION_OFF
+                doubt *= (
+                    CAUTION if self.drafted[best] or (best and not self.has_draft) else CAUTION_OFF
+                )
                 # A single step settles little of a small doubt.
                 settled = doubt / (doubt + self.costs.noise)
                 worth[row] = (
@@ -231,7 +257,7 @@ class Planner:
         reserve = 0 if value > URGENT or self.untried >= PATIENCE else self.savings / 2
         # So a new server learns fast, and a trial that goes well is followed up at once.
         loan = max(min(value / LOAN * seconds[row], most) - self.debt, 0)
-        if row:  # a draft model must catch up first
+        if self.drafted[row]:  # a draft model must catch up first
             reserve += self.behind * self.catch_up.of_a_token(seconds[0])
         if value < WORTHLESS:
             return NO_TRIAL
@@ -242,7 +268,7 @@ class Planner:
         self.debt += max(seconds[row] - self.credit, 0)
         self.credit = max(self.credit - seconds[row], 0)
         self.untried = 0
-        return self.depths[row]
+        return self.modes[row]
 
     def settle(self, ran: bool) -> None:
         """A trial that never ran, because the load had moved on, is paid back."""
@@ -259,7 +285,7 @@ class Learner:
     def __init__(self, planner: Planner) -> None:
         self.planner = planner
         self.timings: list[Timing] = []
-        self.tally = Tally(planner.depths[-1])
+        self.tally = planner.new_tally()
         self.steps = 0
         self.trials = 0
         self.on_learning: Callable[[Planner], None] | None = None
@@ -296,7 +322,7 @@ class Learner:
         timings = self.timings
         tally = self.tally
         self.timings = []
-        self.tally = Tally(len(tally.reached))
+        self.tally = self.planner.new_tally()
         if policy:
             self.pool(tally)
             self.planner.settle(ran=policy.trials > self.trials)

@@ -12,6 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from specdial.control.modes import depth_of, drafted_of
+
 KNOTS = 11  # up to 1024 requests
 CONTEXT_SCALE = 4096  # tokens; well below this, reading the KV cache is a small part of a step
 
@@ -42,7 +44,7 @@ FORGETTING = 2e-4  # as a share of the prior's
 
 
 class Timing(NamedTuple):
-    depth: int  # or arrears.CATCH_UP, for a draft model's pass over missed tokens
+    mode: int  # or arrears.CATCH_UP, for a draft model's pass over missed tokens
     requests: int  # for such a pass, its tokens
     context: float  # mean tokens for each request
     seconds: float
@@ -64,12 +66,14 @@ def _length(context: float) -> float:
     return math.log2(1 + context / CONTEXT_SCALE)
 
 
-def _first_guess(depths: np.ndarray, draft_tokens: list[int], block: bool) -> np.ndarray:
+def _first_guess(
+    depths: np.ndarray, drafted: np.ndarray, draft_tokens: list[int], block: bool
+) -> np.ndarray:
     """Each knot's log seconds at a short context, and then their slopes in context length."""
     batch = 2.0 ** np.arange(KNOTS)
     # A GPU's shape: drafting costs a little, and verifying costs more as the batch grows.
     # A block is drafted whole, however little of it is verified.
-    passes = BLOCK_PASS_COST * (depths > 0) if block else DRAFT_PASS_COST * depths
+    passes = BLOCK_PASS_COST * (drafted > 0) if block else DRAFT_PASS_COST * drafted
     drafting = SPECULATION_COST * (depths > 0) + passes
     verifying = np.outer(draft_tokens, VERIFY_TOKEN_COST * batch / (batch + HALF_SATURATED_BATCH))
     extra = drafting[:, None] + verifying
@@ -80,20 +84,23 @@ def _first_guess(depths: np.ndarray, draft_tokens: list[int], block: bool) -> np
     return np.concatenate([np.log(short).ravel(), slope.ravel()])
 
 
-def _prior_covariance(depths: np.ndarray) -> np.ndarray:
+def _prior_covariance(depths: np.ndarray, drafted: np.ndarray) -> np.ndarray:
     """How wrong the first guess may be. Each term is a variance times the pattern that it has."""
     speculates = depths > 0
-    reach = np.log1p(depths) / math.log1p(depths.max())
+    deepest = math.log1p(drafted.max() or depths.max())
+    reach = np.log1p(depths) / deepest
+    skipped = reach - np.log1p(drafted) / deepest if drafted.any() else 0 * reach
     shared = np.ones((len(depths), len(depths)))
     # A depth's error over plain mostly grows with the depth. Some is common to all that speculate,
     # and little is its own, so that trying one depth informs the others.
     # Its growth may bend, as where the first few drafts are free and the rest saturate the device.
-    bend = 4 * reach * (1 - reach)
+    bend = np.maximum(4 * reach * (1 - reach), 0)
     apart = (
         np.outer(reach, reach)
         + 0.25 * np.outer(speculates, speculates)
         + 0.2 * np.outer(bend, bend)
         + 0.1 * np.diag(speculates)
+        + 0.3 * np.outer(skipped, skipped)  # what leaving guesses to lookup saves
     )
     # The curve over batch sizes may bend widely. Local bumps, as from graph padding, are small.
     curve = 0.3 * _smooth(3) + 0.01 * _smooth(1) + 0.001 * np.eye(KNOTS)
@@ -105,15 +112,24 @@ def _prior_covariance(depths: np.ndarray) -> np.ndarray:
     return np.asarray(np.kron(np.diag([1, 0]), levels) + np.kron(np.diag([0, 1]), slopes))
 
 
+def _entries(modes: list[int], wanted: list[int]) -> np.ndarray:
+    """Where the state of a model of these modes has the wanted ones."""
+    places = np.arange(2 * len(modes) * KNOTS).reshape(2, len(modes), KNOTS)
+    return places[:, [modes.index(mode) for mode in wanted]].ravel()
+
+
 class CostModel:
-    def __init__(self, widths: Mapping[int, int], drafts_a_block: bool = False) -> None:
-        """`widths` are the tokens verified for each request, by depth."""
-        self.depths = sorted(widths)
-        self.row = {depth: row for row, depth in enumerate(self.depths)}
-        depths = np.array(self.depths, dtype=float)
-        draft_tokens = [widths[depth] - 1 for depth in self.depths]
-        self.mean = _first_guess(depths, draft_tokens, drafts_a_block)
-        self.prior = _prior_covariance(depths)
+    def __init__(
+        self, widths: Mapping[int, int], drafts_a_block: bool = False, has_draft: bool = True
+    ) -> None:
+        """`widths` are the tokens verified for each request, by mode."""
+        self.modes = sorted(widths)
+        self.row = {mode: row for row, mode in enumerate(self.modes)}
+        depths = np.array([depth_of(mode) for mode in self.modes], dtype=float)
+        drafted = np.array([drafted_of(mode) * has_draft for mode in self.modes], dtype=float)
+        draft_tokens = [widths[mode] - 1 for mode in self.modes]
+        self.mean = _first_guess(depths, drafted, draft_tokens, drafts_a_block)
+        self.prior = _prior_covariance(depths, drafted)
         # All costs move together when the machine is busier. That says nothing of their ratios.
         levels = len(depths) * KNOTS
         self.speed = np.kron(np.diag([1, 0]), np.ones((levels, levels)))
@@ -123,6 +139,19 @@ class CostModel:
         self.steps = 0
         self.seen: set[int] = set()
         self.timed: set[int] = set()  # The cost of any other depth is still a guess.
+
+    def adopt(self, modes: Sequence[int], mean: np.ndarray, covariance: np.ndarray) -> None:
+        """Starts from what a model of these modes has learnt. The prior carries it to others."""
+        if list(modes) == self.modes:
+            self.mean, self.covariance = mean.copy(), covariance.copy()
+            return
+        shared = [mode for mode in modes if mode in self.row]
+        theirs, ours = (_entries(each, shared) for each in (list(modes), self.modes))
+        known = self.covariance[np.ix_(ours, ours)]
+        carried = self.covariance[:, ours] @ np.linalg.pinv(known, 1e-9, hermitian=True)
+        carried[ours] = np.eye(len(ours))
+        self.mean = self.mean + carried @ (mean[theirs] - self.mean[ours])
+        self.covariance += carried @ (covariance[np.ix_(theirs, theirs)] - known) @ carried.T
 
     def features(self, depth: int, requests: float, context: float) -> tuple[list[int], np.ndarray]:
         """The four entries of the state that a cost depends on, and their weights."""
@@ -137,13 +166,13 @@ class CostModel:
         """`steps` have passed, if not all of them were timed."""
         groups: dict[tuple[int, int], list[Timing]] = {}
         for timing in timings:
-            if timing.depth not in self.row:
+            if timing.mode not in self.row:
                 continue
-            if timing.depth not in self.seen:
-                self.seen.add(timing.depth)  # a depth's first step compiles and warms up
+            if timing.mode not in self.seen:
+                self.seen.add(timing.mode)  # a depth's first step compiles and warms up
             elif timing.seconds > 0:
-                self.timed.add(timing.depth)
-                groups.setdefault((timing.depth, _place(timing.requests)[0]), []).append(timing)
+                self.timed.add(timing.mode)
+                groups.setdefault((timing.mode, _place(timing.requests)[0]), []).append(timing)
         for group in groups.values():
             self._update(group)
         steps = max(steps, len(timings)) if timings else 0
@@ -159,7 +188,7 @@ class CostModel:
         logs = [math.log(timing.seconds) for timing in group]
         requests = math.exp(sum(math.log(timing.requests) for timing in group) / count)
         context = sum(timing.context for timing in group) / count
-        entries, weights = self.features(group[0].depth, requests, context)
+        entries, weights = self.features(group[0].mode, requests, context)
         column = weights @ self.covariance[entries]
         expected = float(weights @ self.mean[entries])
         doubt = float(weights @ column[entries])
@@ -190,7 +219,7 @@ class CostModel:
 
     def log_seconds(self, interpolation: np.ndarray, contexts: np.ndarray) -> np.ndarray:
         """[depth, size], for the sizes that each depth's `interpolation` was made for."""
-        knots = self.mean.reshape(2, len(self.depths), 1, KNOTS)
+        knots = self.mean.reshape(2, len(self.modes), 1, KNOTS)
         level, slope = (knots @ interpolation)[:, :, 0]
         return np.asarray(level + slope * np.log2(1 + contexts / CONTEXT_SCALE))
 
@@ -200,9 +229,9 @@ class CostModel:
 
     def doubts(self, other: int, requests: int, context: float) -> list[float]:
         """The same for every depth at once, which takes a plan no longer than for one."""
-        (knot, *_), weights = self.features(self.depths[0], requests, context)
+        (knot, *_), weights = self.features(self.modes[0], requests, context)
         pair, weights = slice(knot, knot + 2), weights.reshape(2, 2)
-        by_axis = self.covariance.reshape((2, len(self.depths), KNOTS) * 2)
+        by_axis = self.covariance.reshape((2, len(self.modes), KNOTS) * 2)
         near = by_axis[:, :, pair, :, :, pair]
         shared = np.einsum("ak,adkbel,bl->de", weights, near, weights).tolist()
         base = self.row[other]

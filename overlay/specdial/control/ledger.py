@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from specdial.control.modes import depth_of
 from specdial.control.status import Times
 
 # Why a step has its depth. These are the values of the metrics' `reason` label.
@@ -80,12 +81,12 @@ class Ledger:
     def prefilled(self) -> None:
         self._since = self.now()
 
-    def decoded(self, depth: int, reason: str, requests: int, behind_prefill: bool = False) -> None:
+    def decoded(self, mode: int, reason: str, requests: int, behind_prefill: bool = False) -> None:
         """A result that waited for the launch of a prefill is timed as the step before it."""
         now = self.now()
         if not behind_prefill:
             self._last_seconds = now - self._since
-        spent = self._unsettled[depth, reason, requests]
+        spent = self._unsettled[mode, reason, requests]
         spent.steps += 1
         spent.seconds += self._last_seconds
         self._since = now
@@ -94,13 +95,13 @@ class Ledger:
 
     def settle(self) -> None:
         """Adds the latest steps to `spent` and `savings`."""
-        for (depth, reason, requests), spent in self._unsettled.items():
-            total = self.spent[depth, reason]
+        for (mode, reason, requests), spent in self._unsettled.items():
+            total = self.spent[depth_of(mode), reason]
             total.steps += spent.steps
             total.seconds += spent.seconds
             if reason not in NOT_CHOSEN:
                 for saving in self.savings:
-                    saving.unvalued[depth, requests] += spent.seconds
+                    saving.unvalued[mode, requests] += spent.seconds
         for saving in self.savings:
             saving.settle()
         self._unsettled.clear()

@@ -5,6 +5,7 @@ import math
 from typing import NamedTuple
 
 from specdial.control.arrears import Arrears
+from specdial.control.modes import FIRST_TRUST, depth_of, describe, drafted_of
 from specdial.control.policy import Decision, decided
 from specdial.control.reach import ANY_BATCH, Reach, round_sizes
 from specdial.control.settings import Schedule
@@ -22,9 +23,9 @@ SIZES = round_sizes(4, 1024)
 class Plan(NamedTuple):
     """Whole numbers only, so that it survives being sent between ranks."""
 
-    depths: list[int]  # for each of SIZES
+    modes: list[int]  # for each of SIZES
     gains: list[int]  # estimated over plain, in percent
-    trial_depth: int = NO_TRIAL  # to try once, on the next step
+    trial_mode: int = NO_TRIAL  # to try once, on the next step
     trial_requests: int = 0  # if the batch is still about this size
     catch_up: int = 0  # a draft model's cost for a token, in millionths of a plain step
     rest: int = PLAN_EVERY  # steps until the next plan, unless the load moves
@@ -32,9 +33,10 @@ class Plan(NamedTuple):
     measured: int = 0  # a bit for each of SIZES, set where steps have been timed
     busiest: int = 0  # the largest batch that has been timed
     compared: int = 0  # a bit for each of SIZES, set where its depth and plain have been timed
+    trust: int = FIRST_TRUST  # the shortest match that replaces the draft's guesses
 
     def encode(self) -> list[int]:
-        return [*self.depths, *self.gains, *self[2:]]
+        return [*self.modes, *self.gains, *self[2:]]
 
     @classmethod
     def decode(cls, numbers: list[int]) -> "Plan":
@@ -57,23 +59,25 @@ class AutoPolicy:
 
     def follow(self, plan: Plan) -> None:
         self.plan = plan
-        self._trial_depth = plan.trial_depth
+        self._trial_mode = plan.trial_mode
         self._usual: dict[int, Decision] = {}  # by requests
 
     def decode(self, requests: int) -> Decision:
-        no_trial = self._trial_depth == self._put_off == self._trying == NO_TRIAL
+        no_trial = self._trial_mode == self._put_off == self._trying == NO_TRIAL
         if no_trial and requests in self._usual:  # as on most steps
             return self._usual[requests]
-        trial = self._trial_depth if self._put_off == NO_TRIAL else self._put_off
-        self._trial_depth = self._trying = self._put_off = NO_TRIAL
+        trial = self._trial_mode if self._put_off == NO_TRIAL else self._put_off
+        self._trial_mode = self._trying = self._put_off = NO_TRIAL
         if requests > self.ceiling:
             return decided(0, "batch of {} is above the largest speculative graph", requests)
         priced = self.plan.trial_requests
-        most = min(priced * TRIAL_GROWN, self.limits.get(trial, math.inf))
+        most = min(priced * TRIAL_GROWN, self.limits.get(depth_of(trial), math.inf))
         if trial != NO_TRIAL and priced * TRIAL_SHRUNK <= requests <= most:
             self.trials += 1
             self._trying = trial
-            return Decision(trial, f"auto is trying depth {trial} at a batch of {requests}")
+            return Decision(
+                trial, f"auto is trying depth {describe(trial)} at a batch of {requests}"
+            )
         if requests not in self._usual:
             self._usual[requests] = self._planned(requests)
         return self._usual[requests]
@@ -85,14 +89,15 @@ class AutoPolicy:
 
     def _planned(self, requests: int) -> Decision:
         index = range_of(requests)
-        depth = self.plan.depths[index]
+        mode = self.plan.modes[index]
+        depth = depth_of(mode)
         if requests > self.limits.get(depth, math.inf):  # the last range has no upper end
             return Decision(0, f"batch of {requests} is too large for depth {depth}")
         if depth:
             known = self.plan.compared >> index & 1
             gain = f"{self.plan.gains[index] / 100}x plain" if known else "most"
             return Decision(
-                depth, f"auto expects {gain} from depth {depth} at a batch of {requests}"
+                mode, f"auto expects {gain} from depth {describe(mode)} at a batch of {requests}"
             )
         return Decision(0, f"auto expects no depth to beat plain at a batch of {requests}")
 
@@ -109,7 +114,7 @@ class AutoPolicy:
 
     def prefill(self, running: int, admitted: int) -> bool:
         requests = running + admitted
-        return requests <= self.ceiling and self.plan.depths[range_of(requests)] > 0
+        return requests <= self.ceiling and drafted_of(self.plan.modes[range_of(requests)]) > 0
 
     def held_back(self, requests: int) -> bool:
         """Whether a depth that cannot run at this size is expected to be faster."""
@@ -118,7 +123,9 @@ class AutoPolicy:
     def schedule(self) -> Schedule:
         """What has been measured, in the form of --speculative-batch-schedule."""
         entries: list[tuple[float, int]] = []
-        for index, (size, depth) in enumerate(zip(SIZES, self.plan.depths, strict=True)):
+        for index, (size, depth) in enumerate(
+            zip(SIZES, map(drafted_of, self.plan.modes), strict=True)
+        ):
             if not self.plan.measured >> index & 1:
                 continue
             if entries and entries[-1][1] == depth:

@@ -5,12 +5,17 @@ import functools
 import math
 from typing import NamedTuple, Protocol
 
+from specdial.control.modes import depth_of, drafted_of
 from specdial.control.settings import Schedule
 
 
 class Decision(NamedTuple):
-    depth: int
+    mode: int  # which is the depth, unless the draft leaves guesses to lookup
     reason: str
+
+    @property
+    def depth(self) -> int:
+        return depth_of(self.mode)
 
 
 @functools.lru_cache(4096)  # room for a reason at each batch size that a server meets
@@ -61,7 +66,7 @@ class ThresholdPolicy:
 
 
 class FixedPolicy:
-    """For the self-check, which sets the depth of each step."""
+    """For the self-check, which sets the mode of each step."""
 
     def __init__(self, depth: int) -> None:
         self.depth = depth
@@ -70,7 +75,7 @@ class FixedPolicy:
         return Decision(self.depth, "the self-check is running")
 
     def prefill(self, running: int, admitted: int) -> bool:
-        return self.depth > 0
+        return drafted_of(self.depth) > 0
 
 
 class SchedulePolicy:

@@ -14,6 +14,7 @@ RESUME = "speculative_resume_batch_threshold"
 SCHEDULE = "speculative_batch_schedule"
 MAX_BATCH = "speculative_max_batch_size"
 STATE = "speculative_auto_state"
+LOOKUP = "speculative_lookup"
 FIELDS = (THRESHOLD, RESUME, SCHEDULE, MAX_BATCH)
 LIVE_FIELDS = (THRESHOLD, RESUME, SCHEDULE)
 

@@ -14,6 +14,7 @@ class Counts(TypedDict):
     plain_graph_steps: int
     verified_requests: int
     accepted_tokens: int
+    lookup_accepted_tokens: int
     caught_up_tokens: int
     fill_graph_steps: int
 
@@ -28,6 +29,7 @@ class SwitchStatus(Counts, Times):
     threshold: int | str | None
     resume_threshold: int | None
     schedule: str | None
+    lookup: bool
     speculating: bool
     depth: int
     reason: str

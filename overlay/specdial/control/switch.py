@@ -12,6 +12,8 @@ from specdial.control import ledger
 from specdial.control.acceptance import AcceptanceWatch
 from specdial.control.arrears import Arrears
 from specdial.control.auto import Learner, Planner
+from specdial.control.lookup_yields import Guess
+from specdial.control.modes import FIRST_TRUST, Lookups, depth_of, describe, drafted_of
 from specdial.control.plan import AutoPolicy
 from specdial.control.policy import Decision, FixedPolicy, Policy, SchedulePolicy, ThresholdPolicy
 from specdial.control.reach import ANY_BATCH, Reach
@@ -70,6 +72,7 @@ class Counters:
     plain_graph_steps: int = 0
     verified_requests: int = 0  # the sum of the batch sizes of speculative steps
     accepted_tokens: int = 0
+    lookup_accepted_tokens: int = 0  # the part of those that lookup proposed
     caught_up_tokens: int = 0
     fill_graph_steps: int = 0
 
@@ -88,15 +91,18 @@ class Switch:
         reach: Reach | None = None,
         threshold_depth: int | None = None,
         drafts_a_block: bool = False,
+        lookups: Lookups | None = None,
+        full_depth: int | None = None,
     ) -> None:
         """`widths` has every depth that can run, with the tokens that it verifies for a request.
 
         One rank `logs`, and a rank with metrics is `watched`, so it measures its steps under any
         policy. With a `reach`, each depth has bounds of its own. A threshold speculates at
-        `threshold_depth`, or else at the full depth.
+        `threshold_depth`, or else at the full depth. Only lookup reaches a depth beyond that one.
         """
-        self.widths = widths
-        self.full_depth = max(widths)
+        self.full_depth = full_depth or max(widths)
+        self.verifies = dict(widths)
+        self.lookups = lookups
         self.threshold_depth = threshold_depth or self.full_depth
         self.reach = reach or ANY_BATCH
         self.ceiling = settings.graph_ceiling if graphs else settings.max_batch or math.inf
@@ -107,10 +113,10 @@ class Switch:
             self.ceiling = max(reach.limits.values())
             self.graph_ceilings = dict(reach.graphs)
         chosen = settings.depths(self.full_depth) | Settings(auto=True).depths(self.full_depth)
-        self._learnt = {depth: width for depth, width in widths.items() if depth in chosen}
+        self._chosen = chosen | {depth for depth in widths if depth > self.full_depth}
         self.drafts_a_block = drafts_a_block
-        self.learner = make_learner(Planner(self._learnt, self.ceiling, self.reach, drafts_a_block))
-        self.dropped: dict[int, str] = {}  # depths that cannot be used, and what befell each
+        self.dropped: dict[int, str] = {}  # modes that cannot be used, and what befell each
+        self.learner = make_learner(self._new_planner())
         self.counters = counters or Counters()
         self.acceptance = AcceptanceWatch()
         self.ledger = ledger.Ledger(self._rivals_time)
@@ -127,6 +133,28 @@ class Switch:
         self.decision = Decision(self.full_depth if starts_on else 0, "no decode step yet")
         self.requests, self.catching_up = 0, False
         self.cause = ""  # The ledger's name for the reason. Empty until a setting's first step.
+
+    @property
+    def widths(self) -> dict[int, int]:
+        """Of the depths that a setting may ask for."""
+        return {depth: width for depth, width in self.verifies.items() if depth <= self.full_depth}
+
+    @property
+    def modes(self) -> list[int]:
+        """All that can run."""
+        depths = self.verifies.keys() & self._chosen
+        more = self.lookups.modes(depths, self.full_depth) if self.lookups else []
+        return [*sorted(self.widths), *(mode for mode in more if mode not in self.dropped)]
+
+    @property
+    def trust(self) -> int:
+        """The shortest match that replaces the draft's guesses. It is the same on all ranks."""
+        return self._last_auto.plan.trust
+
+    def _new_planner(self) -> Planner:
+        modes = (mode for mode in self.modes if depth_of(mode) in self._chosen)
+        widths = {mode: self.verifies[depth_of(mode)] for mode in modes}
+        return Planner(widths, self.ceiling, self.reach, self.drafts_a_block, self.lookups)
 
     def _first_auto(self) -> AutoPolicy:
         return AutoPolicy(self.learner.planner.plan(explore=False), self.ceiling, self.reach)
@@ -162,9 +190,8 @@ class Switch:
     def drop(self, depth: int, why: str = "failed the self-check") -> None:
         """Before the first request. A schedule gets the next shallower depth in its place."""
         self.dropped[depth] = why
-        self.widths = {kept: width for kept, width in self.widths.items() if kept != depth}
-        self._learnt.pop(depth, None)
-        self.learner.planner = Planner(self._learnt, self.ceiling, self.reach, self.drafts_a_block)
+        self.verifies.pop(depth, None)
+        self.learner.planner = self._new_planner()
         self._last_auto = self._first_auto()
         if depth == self.threshold_depth:
             self.threshold_depth = self.full_depth
@@ -180,7 +207,7 @@ class Switch:
         return self.auto is not None or self.watched
 
     def decode(self, load: Load, arrears: Callable[[], Arrears] | None = None) -> int:
-        """The depth of this decode step. `arrears` are a draft model's, if it has any."""
+        """The mode of this decode step. `arrears` are a draft model's, if it has any."""
         if self.auto or self.watched:
             self.learner.before_step(self.auto, arrears, load.running)
         self.requests = load.running
@@ -188,8 +215,8 @@ class Switch:
         # Most steps repeat the last one, and a policy then gives the very same decision.
         if decision is not self.decision or load.unverifiable or load.declining or arrears:
             self._take(decision, load, arrears)
-        depth = self.decision.depth
-        if depth:
+        mode = self.decision.mode
+        if mode:
             self.counters.speculative_steps += 1
         else:
             self.counters.plain_steps += 1
@@ -197,7 +224,7 @@ class Switch:
             self._log()
         if self.auto and self.auto.plan.held and self.logs and not self._told_of_ceiling:
             self._tell_of_ceiling()
-        return depth
+        return mode
 
     def _take(self, decision: Decision, load: Load, arrears: Callable[[], Arrears] | None) -> None:
         """Makes the policy's decision the switch's, unless the batch cannot follow it."""
@@ -210,11 +237,15 @@ class Switch:
         elif decision.depth and load.all_decline:
             decision = Decision(0, "no request in the batch accepts drafts")
             self.cause = ledger.DECLINED
-        elif decision.depth and arrears and (waiting := self._when_behind(arrears(), load.running)):
+        elif (
+            drafted_of(decision.mode)
+            and arrears
+            and (waiting := self._when_behind(arrears(), load.running))
+        ):
             decision = waiting
             self.cause = ledger.BY_BENCH if self.benched else ledger.CATCHING_UP
         self.counters.switches += (decision.depth > 0) != (self.decision.depth > 0)
-        self._unlogged += decision.depth != self.decision.depth
+        self._unlogged += decision.mode != self.decision.mode
         self.decision = decision
 
     def _policys_cause(self) -> str:
@@ -249,18 +280,23 @@ class Switch:
         """Requests go on decoding plainly while the draft catches up, a chunk at each step."""
         if self.auto and not self.auto.affords(owed, requests):
             return Decision(0, f"auto expects no gain after catching up {owed.behind} tokens")
-        if owed.behind <= owed.chunk:
+        if self.decision.mode and not drafted_of(self.decision.mode):
+            # A draft model reads its text on the host, which does not have the last verify's yet.
+            reason = "the draft is about to catch up"
+        elif owed.behind > owed.chunk:
+            self.catching_up = True
+            reason = f"the draft is catching up, at most {owed.behind} tokens behind"
+        else:
             return None
-        self.catching_up = True
         if self.auto:
             self.auto.put_off_trial()
-        return Decision(0, f"the draft is catching up, at most {owed.behind} tokens behind")
+        return Decision(0, reason)
 
     def _log(self) -> None:
-        depth, reason = self.decision
+        mode, reason = self.decision
         earlier = f" ({self._unlogged} changes since the last line)" if self._unlogged > 1 else ""
-        mode = f"at depth {depth}" if depth else "off"
-        logger.info("specdial: speculation is %s: %s%s.", mode, reason, earlier)
+        state = f"at depth {describe(mode)}" if mode else "off"
+        logger.info("specdial: speculation is %s: %s%s.", state, reason, earlier)
         self._unlogged, self._next_log = 0, time.monotonic() + LOG_EVERY
 
     def prefill(self, load: Load) -> bool:
@@ -268,21 +304,38 @@ class Switch:
         speculates = self.policy.prefill(load.running, load.total - load.running)
         return speculates and not load.unverifiable and not load.all_decline
 
-    def verified(self, depth: int, accepted_by_request: list[int]) -> None:
-        requests, accepted = len(accepted_by_request), sum(accepted_by_request)
-        self.counters.verified_requests += requests
-        self.counters.accepted_tokens += accepted
-        if self.logs:
-            self.acceptance.add(requests, accepted)
+    def verified(
+        self,
+        mode: int,
+        accepted: list[int],
+        guesses: list[Guess] | None = None,
+        trust: int = FIRST_TRUST,
+    ) -> None:
+        """`accepted` has a count for each request, and `guesses` what lookup noted, if it ran."""
+        counters, tally, total = self.counters, self.learner.tally, sum(accepted)
+        counters.verified_requests += len(accepted)
+        counters.accepted_tokens += total
+        drafted = drafted_of(mode) if self.learner.planner.has_draft else 0
+        own = accepted if drafted else []  # the counts of the draft's guesses
+        if guesses is not None:
+            if drafted:
+                pairs = zip(guesses, accepted, strict=True)
+                own = [min(count, drafted) for guess, count in pairs if guess.matched < trust]
+            if self.measuring:
+                tally.lookup.add(depth_of(mode), drafted, trust, guesses, accepted)
+        if self.lookups:
+            counters.lookup_accepted_tokens += total - sum(own)
+        if self.logs and own:
+            self.acceptance.add(len(own), sum(own))
         if self.measuring:
-            self.learner.tally.add(depth, accepted_by_request)
+            tally.add(drafted, own)
 
     def change_to(self, settings: Settings, benched: bool = False) -> None:
         self.ledger.settle()  # while its steps can still be valued
         self.changes += 1
         self.benched = benched
         # The depth stays, since the next step may be a switch from it.
-        self.decision = Decision(self.decision.depth, "no decode step since the setting changed")
+        self.decision = Decision(self.decision.mode, "no decode step since the setting changed")
         self.requests, self.cause = 0, ""
         if self.logs:
             old, new = self.settings.describe(), settings.describe()
@@ -299,20 +352,20 @@ class Switch:
 
     def estimated_gain(self) -> float | None:
         """Of the last step's depth over plain decoding, at its batch size."""
-        gain = self._rivals_time(self.last_depth, self.requests, ledger.PLAIN)
+        gain = self._rivals_time(self.decision.mode, self.requests, ledger.PLAIN)
         return round(gain, 3) if self.cause and gain is not None else None
 
-    def _rivals_time(self, depth: int, requests: int, rival: str) -> float | None:
-        """A depth that was never timed has only a first guess for its cost, so it gives none."""
+    def _rivals_time(self, mode: int, requests: int, rival: str) -> float | None:
+        """A mode that was never timed has only a first guess for its cost, so it gives none."""
         other = 0 if rival == ledger.PLAIN else self.threshold_depth
         planner = self.learner.planner
         if not self.measuring:
             return None
-        if depth == other:
+        if mode == other:
             return 1.0
-        if not planner.has_timed(depth, other):
+        if not planner.has_timed(mode, other):
             return None
-        return planner.gain(depth, requests) / planner.gain(other, requests)
+        return planner.gain(mode, requests) / planner.gain(other, requests)
 
     def status(self) -> SwitchStatus:
         settings = self.settings
@@ -321,6 +374,7 @@ class Switch:
             "resume_threshold": settings.threshold if settings.resume is None else settings.resume,
             "schedule": format_schedule(self.auto.schedule() if self.auto else settings.schedule)
             or None,
+            "lookup": self.lookups is not None,
             "speculating": self.last_depth > 0,
             "depth": self.last_depth,
             "reason": self.decision.reason,

@@ -1,6 +1,9 @@
 """How many tokens a step yields at each depth, learnt from what verify accepts."""
 
+import itertools
 from collections.abc import Sequence
+
+from specdial.control.lookup_yields import LookupTally
 
 # In decode steps. Evidence ages faster while off, so that a single trial step can outweigh it.
 HALF_LIFE = 55
@@ -32,6 +35,18 @@ class Tally:
         self.accepted = [0] * deepest
         self.requests = 0  # summed over decode steps, on or off
         self.declining = 0  # of those, the ones that accept no drafts
+        self.lookup = LookupTally()
+
+    def encode(self) -> list[int]:
+        return [self.requests, self.declining, *itertools.chain(*self._parts())]
+
+    def decode(self, numbers: list[int]) -> None:
+        self.requests, self.declining, *rest = numbers
+        for part in self._parts():
+            part[:], rest = rest[: len(part)], rest[len(part) :]
+
+    def _parts(self) -> list[list[int]]:
+        return [self.reached, self.accepted, *self.lookup.parts()]
 
     def count(self, requests: int, declining: int) -> None:
         if declining < requests:  # or else the step runs off, whatever the plan says

@@ -14,7 +14,7 @@ from specdial.control.settings import STOCK_DEPTH
 from specdial.control.status import Status
 from specdial.control.switch import OPT_OUT, Counters, Switch
 from specdial.releases import adapters
-from specdial.releases.common import forecast, saved_state, verify_buffers, windows
+from specdial.releases.common import saved_state, verify_buffers, windows
 from specdial.releases.common.budget import GraphBudget
 from specdial.releases.common.launch import read_settings
 from specdial.releases.common.records import Records
@@ -88,7 +88,7 @@ class Attachment:
             guard,
             StepClock(target.req_to_token_pool.req_to_token.device, wiring.group.world_size),
             FinalStates(target.model),
-            ProposedDrafts(forecast.whole_plan(self.preview).widths),
+            ProposedDrafts(self.budget.plan.widths, switch.full_depth),
             metrics,
             shared,
         )
@@ -118,7 +118,7 @@ class Attachment:
         return {
             "release": self.release.version,
             "version": specdial.__version__,
-            "method": self.method.algorithm,
+            "method": self.preview.method_name,
             "worker": type(scheduler.draft_worker).__name__,
             "off_step": self.driver.off_step,
             "draft_upkeep": upkeep.name,
@@ -147,6 +147,8 @@ class Attachment:
             reach=fit.reach(plan, self.preview.target.num_hidden_layers),
             threshold_depth=STOCK_DEPTH if self.preview.own_range else None,
             drafts_a_block=self.method.drafts_a_block,
+            lookups=self.driver.lookups,
+            full_depth=plan.full_depth,
         )
         for depth, why in self.budget.capture.dropped.items():
             switch.drop(depth, why)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 from specdial.control.arrears import Arrears
+from specdial.control.modes import FIRST_TRUST, Lookups, mode_of
 from specdial.control.switch import Counters, Load
 from specdial.runtime.graphs.capture import Capture
 from specdial.runtime.graphs.variant import Variant
@@ -32,6 +33,16 @@ class Step(NamedTuple):
     catches_up: bool = False  # whether a draft model first passes over text that it missed
     declining: tuple[int, ...] = ()  # the rows of this rank's batch that accept no drafts
     cause: str = ""  # of a decode step's depth, as the ledger names it
+    skipped: int = 0  # of its guesses, those that the draft leaves to lookup
+    trust: int = FIRST_TRUST  # the shortest match that replaces the draft's guesses
+
+    @property
+    def drafted(self) -> int:
+        return self.depth - self.skipped
+
+    @property
+    def mode(self) -> int:
+        return mode_of(self.depth, self.drafted)
 
 
 NO_STEP = Step(0, False, Load(0, 0))  # before the first
@@ -104,6 +115,10 @@ class Driver(Protocol):
     def any_parked(self) -> bool:
         """Whether the next step that speculates needs a resume. It is the same on all ranks."""
 
+    @property
+    def lookups(self) -> Lookups | None:
+        """What its lookup can do, once it has started. None if it has none."""
+
     def start(self) -> None:
         """Called once, when the weights are loaded and the KV pool is backed."""
 
@@ -118,6 +133,9 @@ class Driver(Protocol):
 
     def accepted(self, result: Result) -> list[int]:
         """The draft tokens that a speculative step accepted for each request."""
+
+    def check_lookup(self) -> str | None:
+        """Says what was dropped, if anything."""
 
     def check_upkeep(self, run: Callable[[], object]) -> str | None:
         """`run` answers some requests off, and then resumes. Says what was dropped, if anything."""

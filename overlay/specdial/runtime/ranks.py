@@ -19,10 +19,9 @@ class SharedLearner(Learner):
 
     def pool(self, tally: Tally) -> None:
         if self.counts is not None:
-            own = [[tally.requests, *tally.reached], [tally.declining, *tally.accepted]]
-            pooled = torch.tensor(own, device="cpu") * self.counts
+            pooled = torch.tensor(tally.encode(), device="cpu") * self.counts
             torch.distributed.all_reduce(pooled, group=self.group.cpu_group)
-            (tally.requests, *tally.reached), (tally.declining, *tally.accepted) = pooled.tolist()
+            tally.decode(pooled.tolist())
 
     def share(self, plan: Plan) -> Plan:
         numbers = torch.tensor(plan.encode(), device="cpu")

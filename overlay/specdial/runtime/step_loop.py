@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from specdial.catalog import methods
+from specdial.control.modes import SKIPPED
 from specdial.control.switch import HIDDEN_STATES, IMAGES, Switch
 from specdial.runtime import load
 from specdial.runtime.base import (
@@ -18,6 +19,7 @@ from specdial.runtime.base import (
     Step,
 )
 from specdial.runtime.clock import StepClock
+from specdial.runtime.lookup.proposer import read_notes
 from specdial.runtime.reports.metrics import Metrics
 from specdial.runtime.requests.accept_rates import ProposedDrafts
 from specdial.runtime.requests.hidden import FinalStates
@@ -86,8 +88,8 @@ class StepLoop:
             drafts = switch.prefill(now) or serving.disaggregated or images
             return Step(switch.full_depth if drafts else 0, True, now, eager)
         owed = driver.upkeep.owed(batch.reqs) if driver.any_parked else None
-        depth = switch.decode(now, owed)
-        catches_up = owed is not None and (depth > 0 or switch.catching_up)
+        skipped, depth = divmod(switch.decode(now, owed), SKIPPED)
+        catches_up = owed is not None and (depth > skipped or switch.catching_up)
         # Under DP attention the agreed load does not say which rank has them.
         declining = self.guard.declining(batch.reqs) if now.declining or self.shared else ()
         if switch.auto or switch.watched:
@@ -96,38 +98,41 @@ class StepLoop:
         special = self.shared or now.unverifiable or now.declining
         if not special and driver.upkeep.name != methods.CATCH_UP:
             self.ordinary = list(batch.reqs)
-        return Step(depth, False, now, eager, catches_up, declining, switch.cause)
+        return Step(
+            depth, False, now, eager, catches_up, declining, switch.cause, skipped, switch.trust
+        )
 
     def _decide_again(self) -> Step:
         """Most steps have the last one's requests. A call that is saved is a cache miss too."""
         switch, step = self.switch, self.step
-        depth = switch.decode(step.load)
+        skipped, depth = divmod(switch.decode(step.load), SKIPPED)
         if switch.auto or switch.watched:
             switch.learner.tally.count(step.load.running, 0)
         switch.ledger.launched()
-        if depth == step.depth and switch.cause == step.cause:
+        cause, trust = switch.cause, switch.trust
+        if (depth, skipped, cause, trust) == (step.depth, step.skipped, step.cause, step.trust):
             return step
-        return step._replace(depth=depth, cause=switch.cause)
+        return step._replace(depth=depth, skipped=skipped, cause=cause, trust=trust)
 
     def _forward(self, stock: Forward, batch: Batch, **kwargs: Any) -> Result:
         """Runs on the forward stream, where the clock's events have to be."""
         step, driver = self.step, self.driver
-        verifies = step.depth > 0 and not step.prefill
+        drafts = step.depth > step.skipped and not step.prefill
         self.proposed.depth = step.depth  # The v1 worker counts a verify as it runs.
         if self.switch.measuring or self.clock.running:
             self._time(batch, step)
         if step.catches_up:
-            tokens = driver.upkeep.catch_up(batch, wholly=verifies)
+            tokens = driver.upkeep.catch_up(batch, wholly=drafts)
             self.switch.counters.caught_up_tokens += tokens
             self.clock.caught_up(tokens)
-        if verifies and driver.any_parked:
+        if drafts and driver.any_parked:
             driver.resume(batch)
             self.clock.restart()
         if step.eager or step.declining:
             result = self._forward_specially(stock, batch, step, kwargs)
         else:
             result = driver.forward(stock, batch, step, **kwargs)
-        if verifies:
+        if drafts:
             driver.upkeep.after_speculating(batch)
         result.specdial_step = step  # under overlap it is processed after the next decision
         return result
@@ -146,7 +151,7 @@ class StepLoop:
         learner = self.switch.learner
         if learner.timed and self.switch.measuring and not (step.prefill or step.load.unverifiable):
             context = load.mean_context(batch.reqs) or learner.planner.context
-            self.clock.begin((step.depth, step.load.running, context), learner.timings)
+            self.clock.begin((step.mode, step.load.running, context), learner.timings)
         elif self.clock.running and step.prefill and step.load.running:
             self.clock.end()  # with requests still running, the server has not been idle
         elif self.clock.running:
@@ -160,14 +165,19 @@ class StepLoop:
         if step is None or step.prefill:
             self.switch.ledger.prefilled()
         else:
-            self.switch.ledger.decoded(step.depth, step.cause, step.load.running, self.step.prefill)
+            self.switch.ledger.decoded(step.mode, step.cause, step.load.running, self.step.prefill)
         if step and step.depth and batch.forward_mode is self.serving.decode_mode:
-            accepted = self.driver.accepted(result)
-            if step.declining:  # they say nothing of the draft
-                declining = set(step.declining)
-                accepted = [count for row, count in enumerate(accepted) if row not in declining]
-            self.switch.verified(step.depth, accepted)
+            self._count_verify(step, result)
         if self.metrics:
             reqs = batch.reqs  # an idle DP rank has none, step after step
             ends = bool(reqs) and reqs[-1].finished() and all(req.finished() for req in reqs)
             self.metrics.publish(ends)
+
+    def _count_verify(self, step: Step, result: Result) -> None:
+        accepted, notes = self.driver.accepted(result), getattr(result, "specdial_notes", None)
+        guesses = None if notes is None else read_notes(notes, result.next_token_ids)
+        if step.declining:  # They say nothing of the guesses.
+            rows = sorted(set(range(len(accepted))) - set(step.declining))
+            accepted = [accepted[row] for row in rows]
+            guesses = guesses and [guesses[row] for row in rows]
+        self.switch.verified(step.mode, accepted, guesses, step.trust)

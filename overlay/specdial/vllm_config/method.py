@@ -13,6 +13,8 @@ from specdial.vllm_config.source import ConfigError
 
 ALGORITHMS = {each.vllm_name: each.algorithm for each in methods.every() if each.vllm_name}
 ALGORITHMS.setdefault("dfly", "DFLY")  # SGLang serves it, but it cannot be switched
+SUFFIX, SUFFIX_TOKENS = "suffix", 8  # It becomes lookup alone, in n-gram's worker.
+ALGORITHMS[SUFFIX] = "NGRAM"
 ALIASES = {"ngram_gpu": "ngram", "[ngram]": "ngram"}
 OWN_FLAGS = (identify.DSPARK, identify.DFLASH)  # the methods whose name is their algorithm's
 # These draft a block in one pass. A release that has one has a flag for its size.
@@ -22,7 +24,6 @@ ABSENT = (
     "double_forward",
     "medusa",
     "mlp_speculator",
-    "suffix",
     "custom_class",
     "extract_hidden_states",
 )
@@ -75,6 +76,8 @@ def mtp_layers(config: Mapping[str, Any]) -> int | None:
 def tokens(config: Mapping[str, Any], method: str, model: str | None, revision: str | None) -> int:
     chain = _chain_length(config[keys.TREE]) if keys.TREE in config else None
     given = config.get(keys.TOKENS, chain)
+    if given is None and method == SUFFIX:
+        given = SUFFIX_TOKENS
     if given is None and model is not None:
         given = _own_tokens(identify.config_of(model, revision) or {}, method)
     if given is None:

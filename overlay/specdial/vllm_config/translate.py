@@ -7,7 +7,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from specdial.catalog import methods
-from specdial.control.settings import SCHEDULE, THRESHOLD, SettingsError, flag, parse_schedule
+from specdial.control.settings import (
+    AUTO,
+    LOOKUP,
+    SCHEDULE,
+    THRESHOLD,
+    SettingsError,
+    flag,
+    parse_schedule,
+)
 from specdial.drafts import identify
 from specdial.vllm_config import draft, keys, load, method, ngram, source, subfolder
 from specdial.vllm_config.source import ConfigError
@@ -55,7 +63,14 @@ def translate(
     fields = result.fields
     soft: dict[str, object] = {}  # these give way to the operator's own flags
     fields[ALGORITHM] = method.ALGORITHMS[result.method]
-    if model is None:
+    control = load.control(config, tokens)
+    if result.method == method.SUFFIX:
+        fields.update({WIDTH: tokens + 1, LOOKUP: "on"})
+        if not control and getattr(args, SCHEDULE) is None:
+            soft[THRESHOLD] = AUTO
+        result.warnings.append("suffix looks in each request's own text only, and shares none")
+        unused, why = [*keys.DRAFT, *keys.SAMPLING, *keys.LOOKUP], "suffix has no such setting"
+    elif model is None:
         fields[WIDTH] = tokens + 1  # SGLang counts the token that is already chosen
         asked, soft = ngram.fields(config, args, tokens, result.warnings)
         fields.update(asked)
@@ -64,7 +79,7 @@ def translate(
         soft = _draft_fields(result, args, model, revision, tokens, locate)
         unused, why = list(keys.LOOKUP), "only ngram looks text up"
     result.warnings += [keys.ignored(key, why) for key in unused if key in config]
-    fields.update(load.control(config, tokens))
+    fields.update(control)
     _refuse_clashes(fields, args, defaults)
     fields.update({k: v for k, v in soft.items() if getattr(args, k) in (defaults[k], v)})
     return result
@@ -131,9 +146,13 @@ def _choose_method(result: Translation, args: Any, locate: Locate) -> tuple[str 
             f"{result.method} needs. Use a later release, or another method."
         )
 
-    if result.method == "ngram":
-        if model is not None and not named_ngram:
-            raise ConfigError(f"method ngram has no draft model, but {model!r} is given. Drop one.")
+    if result.method == method.SUFFIX and not hasattr(args, LOOKUP):
+        raise ConfigError("method suffix needs SGLang 1.0.1. Use that release, or method ngram.")
+    if result.method in ("ngram", method.SUFFIX):
+        if model not in (None, result.method) and not named_ngram:
+            raise ConfigError(
+                f"method {result.method} has no draft model, but {model!r} is given. Drop one."
+            )
         return None, None
     if model is None:
         model = _default_draft(result.method, args, target, revision)

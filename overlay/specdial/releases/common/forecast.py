@@ -11,8 +11,8 @@ from sglang.srt.utils import get_device_memory_capacity
 
 from specdial.catalog import methods
 from specdial.control.policy import verified_tokens
-from specdial.control.settings import STOCK_DEPTH, STOCK_MAX_BATCH
-from specdial.releases.common import dispatch, kv_forecast, launch, shapes
+from specdial.control.settings import STOCK_DEPTH, STOCK_MAX_BATCH, Settings
+from specdial.releases.common import dispatch, kv_forecast, launch, lookup_flags, shapes
 from specdial.releases.common.launch import Preview
 from specdial.runtime.graphs import fit as graph_fit
 from specdial.runtime.graphs.backend_memory import MIB
@@ -25,6 +25,7 @@ from specdial.runtime.upkeep.coverage import attention_ranks
 ASSUMED_GIB = 80  # of a device that does not say
 ASSUMED_WEIGHTS = 0.5  # of the memory for weights and KV cache, where a checkpoint does not say
 KEPT_ON_RELEASE = 1 << 30  # the most bytes that we take under the memory saver, which frees few
+TEXT_ROWS, LONGEST_TEXT = 256, 131072  # requests and tokens of lookup, which take 128 MiB
 KV_DTYPES = {
     "bf16": torch.bfloat16,
     "bfloat16": torch.bfloat16,
@@ -85,12 +86,19 @@ def whole_plan(preview: Preview) -> GraphPlan:
         depths = settings.depths(full)
     else:  # without graphs a depth costs little to have, so a live change may ask for any
         depths = set(range(full + 1))
+    widths = {depth: verified_tokens(depth, *shape) for depth in sorted(depths)}
+    wide, cap = preview.wide_depths, max(args.max_running_requests // ranks, 1)
+    stock_depth = STOCK_DEPTH if preview.own_range else full
     plan = GraphPlan(
         sizes,
-        widths={depth: verified_tokens(depth, *shape) for depth in sorted(depths)},
-        ceilings=settings.graph_ceilings(full),
-        cap=max(args.max_running_requests // ranks, 1),
-        stock=Stock(STOCK_DEPTH if preview.own_range else full, max(preview.stock_cap // ranks, 1)),
+        widths={**widths, **{depth: depth + 1 for depth in wide}},
+        ceilings={**settings.graph_ceilings(full), **dict.fromkeys(wide, settings.graph_ceiling)},
+        cap=cap,
+        wide=frozenset(wide),
+        texts=_texts(preview, settings, cap),
+        stock=Stock(
+            0 if lookup_flags.is_alone(args) else stock_depth, max(preview.stock_cap // ranks, 1)
+        ),
         alignment=launch.alignment(args),
         auto=settings.auto,
         asked={} if settings.auto or settings.max_batch else {full: settings.reach},
@@ -104,6 +112,14 @@ def whole_plan(preview: Preview) -> GraphPlan:
         for depth, limit in plan.limits.items()
     }
     return replace(plan, limits=limits)
+
+
+def _texts(preview: Preview, settings: Settings, cap: int) -> tuple[int, int]:
+    """The rows and columns of lookup's table. A larger batch than its rows goes without."""
+    if not preview.lookup or preview.args.disaggregation_mode == "prefill":
+        return 0, 0
+    rows = int(min(cap, max(TEXT_ROWS, settings.reach, settings.max_batch or 0)))
+    return rows, min(preview.target.context_len, LONGEST_TEXT) + 2 * preview.widest
 
 
 @functools.cache

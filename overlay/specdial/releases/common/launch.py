@@ -16,6 +16,7 @@ from specdial.catalog import methods
 from specdial.catalog.supported import RELEASES
 from specdial.control.settings import (
     FIELDS,
+    LOOKUP,
     OWN_DEPTH,
     SCHEDULE,
     STATE,
@@ -28,6 +29,7 @@ from specdial.control.settings import (
 )
 from specdial.drafts.source import uses_modelscope
 from specdial.errors import SpecdialError, check_all, refuse
+from specdial.releases.common import lookup_flags
 from specdial.runtime.live import check_at_the_route
 from specdial.runtime.reports.state_file import require_writable
 from specdial.runtime.upkeep.choice import Verifier
@@ -59,7 +61,8 @@ MASKLESS = ("flashinfer", "trtllm_mla", "flashmla", "cutlass_mla", "cutedsl_mla"
 
 
 def uses_switch(args: Any) -> bool:
-    return any(getattr(args, field) is not None for field in (*FIELDS, STATE))
+    given = any(getattr(args, field) is not None for field in (*FIELDS, STATE))
+    return given or lookup_flags.asked(args) == lookup_flags.ON
 
 
 def translation(server_args: Any, from_modelscope: Callable[..., str]) -> Translation:
@@ -116,6 +119,11 @@ def full_shape(args: Any) -> tuple[Any, Any, Any]:
 def read_settings(args: Any) -> Settings:
     if getattr(args, STATE, None) is not None and all(getattr(args, f) is None for f in FIELDS):
         raise SpecdialError(f"{flag(STATE)} needs {flag(THRESHOLD)} auto. Add that, or remove it.")
+    if (
+        all(getattr(args, f) is None for f in FIELDS)
+        and lookup_flags.asked(args) == lookup_flags.ON
+    ):
+        raise lookup_flags.needs_a_setting()
     try:
         settings = Settings.parse({field: getattr(args, field) for field in FIELDS})
         if (depth := full_shape(args)[0]) is not None:  # SGLang may choose it later
@@ -213,7 +221,8 @@ def _require_method(args: Any) -> None:
         given = flag(SCHEDULE if getattr(args, SCHEDULE) else THRESHOLD)
         raise SpecdialError(
             f"{given} has no speculation to control. Add --speculative-algorithm "
-            "(for example EAGLE3, with --speculative-draft-model-path), or remove the flag."
+            "(for example EAGLE3, with --speculative-draft-model-path), or remove the flag. With "
+            f"no draft, SGLang 1.0.1 guesses by lookup alone, unless {flag(LOOKUP)} is off."
         )
     if args.speculative_algorithm.upper() not in ALGORITHMS:
         raise SpecdialError(
@@ -315,6 +324,20 @@ class Preview:
     # bytes that its states leave, and the requests that a rank has states for.
     after_states: Callable[[float, int, bool], tuple[float, int]] | None = None
     own_range: bool = False  # whether `auto` chose the full depth
+    lookup: bool = False  # whether it guesses from the requests' own text
+    wide_depths: Sequence[int] = ()  # beyond the draft's, for lookup's guesses
+
+    @property
+    def method_name(self) -> str:
+        """As the status gives it. SGLang takes lookup alone for n-gram."""
+        return (
+            "LOOKUP" if lookup_flags.is_alone(self.args) else str(self.args.speculative_algorithm)
+        )
+
+    @property
+    def widest(self) -> int:
+        """The most tokens that a step verifies for a request."""
+        return max(self.args.speculative_num_draft_tokens, *(d + 1 for d in (0, *self.wide_depths)))
 
 
 def draft_config(server_args: Any, args: Any, target: Any) -> Any:

@@ -36,9 +36,9 @@ def key(preview: Preview, release: str, switch: Switch) -> dict[str, str]:
     args, target, widths = preview.args, preview.target, switch.widths
     parts: dict[str, tuple[Any, ...]] = {
         "model": (args.model_path, args.revision, target.dtype, target.quantization),
-        "draft": (args.speculative_algorithm, args.speculative_draft_model_path),
+        "draft": (preview.method_name, args.speculative_draft_model_path),
         "range of depths": tuple(
-            f"{depth}:{widths[depth]}" for depth in switch.learner.planner.depths
+            f"{depth}:{widths[depth]}" for depth in switch.learner.planner.modes if depth in widths
         ),
         "hardware": (_hardware(args.device),),
         "parallel layout": (

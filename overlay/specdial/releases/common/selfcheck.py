@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from sglang.srt.environ import envs
 
+from specdial.control.modes import depth_of
 from specdial.control.switch import Switch
 from specdial.releases.common import dispatch, launch
 from specdial.releases.common.budget import GraphBudget
@@ -80,7 +81,7 @@ class Checker:
             raise CannotCheck("SGLANG_SIMULATE_ACC_LEN makes verify accept wrong tokens")
         scheduler, switch, driver = self.scheduler, self.switch, self.driver
         full, args = switch.full_depth, self.budget.preview.args
-        shape = full, switch.widths[full], args.speculative_eagle_topk or 1
+        shape = full, self.budget.widest, args.speculative_eagle_topk or 1
         unsound: list[int] = []
         with switch.rehearsing() as policy:
             rehearsal = self.rehearsal(scheduler, driver, policy, self._prefill_tokens())
@@ -96,12 +97,14 @@ class Checker:
             proof = Proof(check(*PROMPT_LENGTHS[:requests]), check(length) if length else None)
             proof.unchecked += unchecked
             reaches = {
-                depth: int(min(requests, self.budget.plan.reach(depth)))
-                for depth in switch.widths.keys() - {full}
+                mode: int(min(requests, self.budget.plan.reach(depth_of(mode))))
+                for mode in set(switch.modes) - {full}
             }
             prompts, steps = proof.short.unused_prompts(), (0, 0, 0, full)
             if fill := driver.check_upkeep(lambda: rehearsal.run(prompts, 0, steps)):
                 proof.dropped.append(fill)
+            if kernel := driver.check_lookup():
+                proof.dropped.append(kernel)
             proof.run(reaches, driver.edited_apart, driver.replace_off_step, unsound.append)
         for depth in unsound:
             switch.drop(depth)

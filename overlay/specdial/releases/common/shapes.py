@@ -53,7 +53,7 @@ def setup(preview: Preview, choice: Choice) -> Setup:
 def _request_bytes(preview: Preview) -> int:
     """Of the buffers that some models and flags keep for each request of the cap."""
     args, target = preview.args, preview.target
-    width = args.speculative_num_draft_tokens
+    width = preview.widest
     tables = getattr(target, "use_ngram_embedding", False) + (
         getattr(args, "kv_canary", "none") != "none"
     )
@@ -87,7 +87,7 @@ def _model(preview: Preview, config: Any, decode_backend: str, verify_backend: s
     args, latent = preview.args, launch.has_latent_attention(config)
     context = preview.target.context_len
     branches = (args.speculative_num_steps or 1) * (args.speculative_eagle_topk or 1)
-    ahead = 2 * max(branches, args.speculative_num_draft_tokens)
+    ahead = 2 * max(branches, preview.widest)
     if preview.one_worker:  # its tables have room for the tokens that are allocated ahead
         context += 4 + ahead + (args.page_size or 1)
     elif verify_backend in (*OURS_ON_CPU, *FLASH_ATTENTION, "trtllm_mha"):  # here only these do

@@ -23,12 +23,14 @@ from sglang.srt.speculative.draft_worker_common import make_draft_input_v2
 from torch import Tensor
 
 from specdial.catalog import methods
+from specdial.control.modes import Lookups
 from specdial.releases.common.workers import count_passes
 from specdial.releases.sglang_0_5_23.decode import Decoder, is_ordinary
 from specdial.releases.sglang_0_5_23.depths import BaseDepths
 from specdial.releases.sglang_0_5_23.draft import shards_slots, verifier
 from specdial.releases.sglang_0_5_23.driver import BaseDriver, CaptureSite
 from specdial.runtime.base import Batch, Forward, Result, Step, Upkeep
+from specdial.runtime.lookup.proposer import Proposal
 from specdial.runtime.requests.declining import on_device
 from specdial.runtime.upkeep.choice import Facts, why_verify
 from specdial.runtime.upkeep.coverage import agreed
@@ -37,6 +39,7 @@ from specdial.runtime.upkeep.ways import NeverBehind
 from specdial.wrapping import replace, swapped, wrap
 
 STATIC = "static"  # SGLang's name for a verify that is not ragged
+TRUSTED_CONFIDENCE = 0.9  # that a guess from a trusted match is accepted
 
 
 class Context(NeverBehind):
@@ -159,16 +162,25 @@ class BlockDriver(BaseDriver):
         # It refuses requests for hidden states. Here those run off.
         replace(scheduler_module, validate_dflash_request=lambda *_, **__: None)
 
+    def _lookups(self, depths: list[int]) -> Lookups:
+        """The full depth may be ragged or accept inside its graph, and either needs the draft."""
+        return Lookups(alone=[depth for depth in depths if depth < self.depths.full_depth])
+
+    def be_confident(self, confidence: Tensor | None, proposal: Proposal) -> None:
+        """A ragged verify would cut lookup's guesses short where the draft doubted its own."""
+        if confidence is not None and self.ragged and self.step.drafted:
+            confidence.masked_fill_(proposal.spliced, TRUSTED_CONFIDENCE)
+
     def resume(self, batch: Batch) -> None:
         """No request is ever parked."""
 
-    def forward(self, stock: Forward, batch: Batch, step: Step, **kwargs: Any) -> Result:
+    def _step(self, stock: Forward, batch: Batch, step: Step, **kwargs: Any) -> Result:
         if not step.depth:
             self.counters.filled_tokens += _tokens(batch)
         if self.ragged and not step.prefill and step.depth < self.depths.full_depth:
             with envs.SGLANG_RAGGED_VERIFY_MODE.override(STATIC):
-                return super().forward(stock, batch, step, **kwargs)
-        return super().forward(stock, batch, step, **kwargs)
+                return super()._step(stock, batch, step, **kwargs)
+        return super()._step(stock, batch, step, **kwargs)
 
     def _off(self, stock: Forward, batch: Batch, lens: Tensor, kwargs: dict[str, Any]) -> Result:
         decoder = self.depths.decoder

@@ -98,7 +98,7 @@ class Decoder:
 
     def step(self, batch: Any, lens: Tensor) -> Any:
         """Decodes an ordinary batch up to the new `lens`. The result is shaped as a verify's."""
-        step = self._prepare(batch, batch.spec_info.bonus_tokens, lens)
+        step = self._prepare(batch, self._roots(batch), lens)
         self.runner.shared_read_done_event = None
         result = self.worker.forward_batch_generation(step, capture_hidden_mode=self.hidden_mode)
         # The scheduler asks the draft when it may write the slot table. Rows of a fill never read
@@ -109,6 +109,10 @@ class Decoder:
         self._finish(step, result)
         self.draft.after_decode(batch, result)
         return result
+
+    def _roots(self, batch: Any) -> Tensor:
+        roots: Tensor = batch.spec_info.bonus_tokens
+        return roots
 
     def _finish(self, step: Any, result: Any) -> None:
         count, lens = len(step.reqs), step.seq_lens

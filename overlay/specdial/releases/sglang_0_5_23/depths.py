@@ -89,7 +89,7 @@ class BaseDepths(ABC):
         self.sizes = sizes
         self.target = worker.target_worker.model_runner
         self.topk = getattr(worker, "topk", 1)  # a block is a chain
-        self.full_depth = max(self.widths)
+        self.full_depth = sizes.plan.full_depth
         self.bounds = HostBounds()
         self.variants = {depth: Variant() for depth in self.widths}
         if sizes.capture.setup.lower_depths:
@@ -196,6 +196,16 @@ class BaseDepths(ABC):
         return self.variants[depth]
 
 
+@contextlib.contextmanager
+def _without_draft_steps() -> Iterator[None]:
+    """For a depth that only lookup reaches. The draft extends at it, and drafts at another."""
+    with (
+        swapped(eagle_worker_v2.DraftBackendFactory, create_decode_backend=lambda _: None),
+        swapped(eagle_worker_v2, EAGLEDraftCudaGraphRunner=lambda _: None),
+    ):
+        yield
+
+
 class Depths(BaseDepths):
     draft: Draft
 
@@ -296,6 +306,7 @@ class Depths(BaseDepths):
             self.draft.build_context(),
             get_spec().override(speculative_eagle_topk=self._topk(depth)),
             self._capturing(depth),
+            _without_draft_steps() if depth > self.full_depth else contextlib.nullcontext(),
             swapped(drafter, _capture_cuda_graphs=capture_draft_as_it_runs),
             swapped(
                 self.target, _get_attention_backend=self._for_target(depth, self._target_backend)

@@ -15,10 +15,11 @@ from sglang.srt.speculative import dflash_worker_v2
 from torch import Tensor
 
 from specdial.releases.sglang_0_5_23.block import BlockDepths, BlockDriver
-from specdial.releases.sglang_0_5_23.driver import CaptureSite
+from specdial.releases.sglang_0_5_23.driver import CaptureSite, Proposed
 from specdial.runtime.base import Batch, Driver, Forward, Result, Step
+from specdial.runtime.lookup import chances
 from specdial.runtime.upkeep.fill_graphs import fill_sizes
-from specdial.wrapping import swapped, wrap
+from specdial.wrapping import replace, swapped, wrap
 
 ALREADY_RAN = SimpleNamespace(logits_output=None, can_run_graph=True)
 
@@ -53,10 +54,6 @@ class DFlashDepths(BlockDepths):
         )
         if not depth:
             self.assign(depth, worker, _batched_small_copy=False)
-
-
-class Proposed(Exception):
-    """Ends the worker's step once the draft has proposed."""
 
 
 def _stop(draft_token: Tensor, **_: Any) -> None:
@@ -96,13 +93,18 @@ class DFlashDriver(BlockDriver):
         wrap(self.worker, "_observe_decode_step", self._observe)
         if self.worker._sparse_verify is not None:
             wrap(self.worker._sparse_verify, "eligible", self._skips_logits)
+        self.unspliced: Batch = None  # the batch of the running step, until its guesses are final
+        if self.lookup:
+            self.block_rows = dflash_worker_v2.VerifyRows.block
+            replace(dflash_worker_v2, VerifyRows=SimpleNamespace(block=self._splice))
 
-    def forward(self, stock: Forward, batch: Batch, step: Step, **kwargs: Any) -> Result:
+    def _step(self, stock: Forward, batch: Batch, step: Step, **kwargs: Any) -> Result:
+        self.unspliced = batch if step.depth else None
         if step.prefill or step.depth == self.depths.full_depth or not batch.reqs:
-            return super().forward(stock, batch, step, **kwargs)
-        prefix = self._propose(stock, batch, step.depth) if step.depth else None
+            return super()._step(stock, batch, step, **kwargs)
+        prefix = self._propose(stock, batch, step.depth) if step.drafted else None
         verify = functools.partial(self._verify, stock, prefix)
-        return super().forward(verify, batch, step, **kwargs)
+        return super()._step(verify, batch, step, **kwargs)
 
     def _propose(self, stock: Forward, batch: Batch, depth: int) -> Prefix:
         try:
@@ -115,13 +117,30 @@ class DFlashDriver(BlockDriver):
 
     def _verify(self, stock: Forward, prefix: Prefix | None, batch: Batch, **kwargs: Any) -> Result:
         if prefix is None:
-            no_drafts = batch.seq_lens.new_empty((len(batch.reqs), 0), dtype=torch.int64)
-            prefix = Prefix(self.worker._draft_sampler, no_drafts, None)
+            blank = batch.seq_lens.new_zeros((len(batch.reqs), self.step.depth), dtype=torch.int64)
+            prefix = Prefix(self.worker._draft_sampler, blank, None)
         with (
             swapped(self.worker, _draft_sampler=prefix),
             swapped(self.draft.runner, forward=lambda _: ALREADY_RAN),
         ):
             return stock(batch, **kwargs)
+
+    def _splice(self, block: Tensor, **given: Any) -> Any:
+        """Runs once the worker has its tokens, before a grammar or the verify reads them."""
+        batch, self.unspliced = self.unspliced, None
+        if self.lookup and batch is not None:
+            worker, step, drafts = self.worker, self.step, block[:, 1:]
+            own = drafts if step.drafted else None
+            proposal = self.lookup.propose(batch, step, block[:, 0], own, drafts.shape[1])
+            drafts.copy_(proposal.guesses)
+            if not step.drafted:
+                worker._selector_sample = None
+            elif (odds := worker._selector_sample) is not None:
+                worker._selector_sample = chances.candidates(
+                    odds[0], odds[1], proposal.guesses, proposal.spliced, self.lookup.vocabulary
+                )
+            self.be_confident(worker._draft_confidence, proposal)
+        return self.block_rows(block, **given)
 
     def fill(self, batch: Batch, result: Result, slots: Any) -> None:
         worker, reqs, positions = self.worker, batch.req_pool_indices, batch.seq_lens

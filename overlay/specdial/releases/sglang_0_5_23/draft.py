@@ -194,6 +194,20 @@ class Draft(parking.BaseDraft):
             features = self.upkeep.write(hidden, tokens, batch.seq_lens, batch.out_cache_loc)
         self.park(batch.reqs, result.next_draft_input, features)
 
+    def stand_in_after_verify(self, batch: Any, result: Any, **_: Any) -> None:
+        """For the draft extend after lookup has guessed alone. Like it, this writes every row."""
+        features, requests = self.no_features(), len(batch.reqs)
+        if requests:
+            assert self.upkeep.extend is Extend.NONE
+            rows = torch.arange(len(batch.out_cache_loc), device=self.table.device).view(
+                requests, -1
+            )
+            positions = (batch.seq_lens[:, None] + rows[0]).flatten()
+            hidden, tokens = result.logits_output.hidden_states, result.next_token_ids
+            features = self.upkeep.write(hidden, tokens, positions, batch.out_cache_loc)
+            features = features[rows[:, 0] + result.accept_lens - 1]
+        self.park(batch.reqs, result.next_draft_input, features)
+
     def after_prefill(
         self, batch: Any, hidden: Tensor, tokens: Tensor, *args: Any, **kwargs: Any
     ) -> Any:

@@ -8,10 +8,12 @@ from typing import Any, Protocol
 from sglang.srt.runtime_context import get_exec
 from torch import Tensor
 
+from specdial.control.modes import Lookups
 from specdial.control.switch import OPT_OUT, Counters
 from specdial.releases.sglang_0_5_23.depths import BaseDepths, GraphSizes
 from specdial.releases.sglang_0_5_23.sampling import HAS_PIPELINE
 from specdial.runtime.base import NO_STEP, Batch, Forward, Result, Site, Step, Upkeep
+from specdial.runtime.lookup.proposer import Lookup
 from specdial.runtime.requests.sampling import OWN_SEED
 from specdial.runtime.upkeep.choice import DECODE, VERIFY
 from specdial.wrapping import swapped
@@ -22,6 +24,10 @@ class CaptureSite(Site):
     """Here a driver is built while SGLang captures its graphs, before it sizes the KV pool."""
 
     sizes: GraphSizes
+
+
+class Proposed(Exception):
+    """Ends the worker's step once the draft has proposed."""
 
 
 class Drafter(Protocol):
@@ -43,6 +49,11 @@ class BaseDriver(ABC):
         self.draft = draft
         self.counters = counters
         self.step = NO_STEP  # the one that is running, for the hooks inside SGLang's forward pass
+        self.lookup: Lookup | None = None
+        if all(shape := depths.sizes.plan.texts):
+            target, widest = depths.target, max(depths.widths.values())
+            device = target.req_to_token_pool.req_to_token.device
+            self.lookup = Lookup(shape, widest, target.model_config.vocab_size, device)
 
     @property
     @abstractmethod
@@ -75,6 +86,14 @@ class BaseDriver(ABC):
     def any_parked(self) -> bool:
         return self.draft.any_parked
 
+    @property
+    def lookups(self) -> Lookups | None:
+        depths = [depth for depth in self.depths.widths if depth]
+        return self._lookups(depths) if self.lookup else None
+
+    def _lookups(self, depths: list[int]) -> Lookups:
+        return Lookups()
+
     def start(self) -> None:
         self.hook_worker()
 
@@ -83,6 +102,14 @@ class BaseDriver(ABC):
 
     def forward(self, stock: Forward, batch: Batch, step: Step, **kwargs: Any) -> Result:
         self.step = step
+        if self.lookup is None:
+            return self._step(stock, batch, step, **kwargs)
+        self.lookup.begin_step()
+        result = self._step(stock, batch, step, **kwargs)
+        result.specdial_notes = self.lookup.notes
+        return result
+
+    def _step(self, stock: Forward, batch: Batch, step: Step, **kwargs: Any) -> Result:
         if step.depth and not step.prefill and self.depths.decoder:
             self.depths.decoder.states.verified = True
         if step.prefill or step.depth == self.depths.full_depth:
@@ -102,6 +129,9 @@ class BaseDriver(ABC):
 
     def replace_off_step(self) -> bool:
         return self.depths.stop_decoding()
+
+    def check_lookup(self) -> str | None:
+        return self.lookup.check_kernel() if self.lookup else None
 
     def check_upkeep(self, run: Callable[[], object]) -> str | None:
         return None

@@ -6,11 +6,14 @@ from typing import Any
 import msgspec
 from sglang.srt.speculative.dspark_components import dspark_draft, dspark_planner
 from sglang.srt.speculative.ragged_verify import RaggedVerifyMode
+from torch import Tensor
 
 from specdial.releases.sglang_0_5_23.block import BlockDepths, BlockDriver
 from specdial.releases.sglang_0_5_23.driver import CaptureSite
-from specdial.runtime.base import Batch, Driver, Result
-from specdial.wrapping import wrap
+from specdial.runtime.base import Batch, Driver, Forward, Result, Step
+from specdial.runtime.lookup import chances
+from specdial.runtime.lookup.proposer import Proposal
+from specdial.wrapping import swapped, wrap
 
 
 def build(site: CaptureSite) -> Driver:
@@ -44,9 +47,38 @@ class DSparkDriver(BlockDriver):
         wrap(worker._verify_executor, "accept_and_finalize", self._accept)
         wrap(worker._observers, "observe_verify_step", self._observe)
 
-    def _propose(self, stock: Any, *, batch: Batch, verify_window: Any, **given: Any) -> Any:
-        if not self.step.depth:
-            return _no_drafts(batch, given["sampling_info"])
+    def _step(self, stock: Forward, batch: Batch, step: Step, **kwargs: Any) -> Result:
+        if not step.skipped:
+            return super()._step(stock, batch, step, **kwargs)
+        with swapped(self.worker, _draft_requires_dp_sync=False):  # No rank drafts.
+            return super()._step(stock, batch, step, **kwargs)
+
+    def _propose(self, stock: Any, *, batch: Batch, **given: Any) -> Any:
+        step, roots, info = self.step, batch.spec_info.bonus_tokens, given["sampling_info"]
+        if not step.depth:
+            return _certain(roots, roots[:, None][:, :0], info)
+        if self.lookup and not step.drafted:
+            ours = self.lookup.propose(batch, step, roots, None, step.depth)
+            return _certain(roots, ours.guesses, info)
+        proposal = self._draft(stock, batch, **given)
+        if self.lookup:
+            drafts = proposal.draft_block.draft_tokens
+            ours = self.lookup.propose(batch, step, roots, drafts, step.depth)
+            self._splice(proposal, ours, samples=not info.facts.all_greedy)
+        return proposal
+
+    def _splice(self, proposal: Any, ours: Proposal, samples: bool) -> None:
+        """In place, since the target's graph may read the draft's own buffers."""
+        block = proposal.draft_block
+        block.draft_tokens.copy_(ours.guesses)
+        if proposal.verify_ids is not None:
+            proposal.verify_ids[:, 1:] = ours.guesses
+        if samples and not block.greedy_draft:
+            start = block.vocab_shard.start if block.vocab_shard else 0
+            chances.edit_logits(block.corrected_logits, ours.guesses, ours.spliced, start)
+        self.be_confident(proposal.confidence, ours)
+
+    def _draft(self, stock: Any, batch: Batch, verify_window: Any, **given: Any) -> Any:
         if self.is_narrow:
             with self.full_config:  # under DP attention the draft's pass is padded to its width
                 whole = self._whole_window(batch, verify_window)
@@ -110,13 +142,13 @@ def _prefix(proposal: Any, depth: int) -> Any:
     return dspark_draft.DraftProposal(proposal.draft_block_ids, block)
 
 
-def _no_drafts(batch: Batch, info: Any) -> Any:
-    roots = batch.spec_info.bonus_tokens.view(-1, 1)
+def _certain(roots: Tensor, guesses: Tensor, info: Any) -> Any:
+    """A proposal of guesses that were not drawn, or of none."""
     block = dspark_draft.DraftBlockResult(
-        draft_tokens=roots[:, :0],
+        draft_tokens=guesses,
         corrected_logits=None,
         greedy_mask=info.top_ks.view(-1) <= 1,
         temperatures=info.temperatures.view(-1),
         greedy_draft=True,
     )
-    return dspark_draft.DraftProposal(roots, block)
+    return dspark_draft.DraftProposal(roots.view(-1, 1), block)

@@ -1,18 +1,22 @@
 """The driver of EAGLE, MTP and draft models: off is a decode step, or else a one-node verify."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from sglang.srt.runtime_context import get_spec
+from sglang.srt.speculative import eagle_worker_v2
 from torch import Tensor
 
+from specdial.control.modes import Lookups
 from specdial.releases.sglang_0_5_23.cutting import Uncut
 from specdial.releases.sglang_0_5_23.decode import is_ordinary
 from specdial.releases.sglang_0_5_23.depths import Depths
 from specdial.releases.sglang_0_5_23.draft import Draft
-from specdial.releases.sglang_0_5_23.driver import BaseDriver, CaptureSite
-from specdial.runtime.base import Batch, Driver, Forward, Result, Upkeep
+from specdial.releases.sglang_0_5_23.driver import BaseDriver, CaptureSite, Proposed
+from specdial.runtime.base import Batch, Driver, Forward, Result, Step, Upkeep
+from specdial.runtime.lookup import chances
 from specdial.runtime.upkeep.choice import Extend
 from specdial.runtime.upkeep.coverage import agreed
 from specdial.runtime.upkeep.fill import TOLERANCE
@@ -45,6 +49,67 @@ class EagleDriver(BaseDriver):
         self.extend = self.draft.extend
         wrap(self.worker, "_build_trivial_verify_input", self._one_node)
         wrap(drafter, "_draft_extend_for_prefill", self._draft_prefill)
+        if self.lookup:
+            self.build_verify = eagle_worker_v2.build_eagle_verify_input
+            wrap(eagle_worker_v2, "build_eagle_verify_input", self._splice)
+
+    def _lookups(self, depths: list[int]) -> Lookups:
+        can_skip = self.draft.upkeep.extend is Extend.NONE
+        return Lookups(alone=depths if can_skip else (), wider=depths)
+
+    def _step(self, stock: Forward, batch: Batch, step: Step, **kwargs: Any) -> Result:
+        if not step.skipped:
+            return super()._step(stock, batch, step, **kwargs)
+        drafter = self.draft.worker
+        own = self._propose(stock, batch, step.drafted) if step.drafted else (None, None)
+        extend = self.extend if step.drafted else self.draft.stand_in_after_verify
+        chain = functools.partial(self._chain, *own)
+        with swapped(drafter, draft=chain, _draft_extend_for_decode=extend):
+            return super()._step(stock, batch, step, **kwargs)
+
+    def _propose(self, stock: Forward, batch: Batch, depth: int) -> tuple[Any, Any]:
+        """Runs the worker's step as far as the draft's guesses. Returns them and their chances."""
+
+        def stop(*args: Any, **_: Any) -> None:
+            raise Proposed(*args[4:])
+
+        try:
+            with self.depths.at(depth), swapped(eagle_worker_v2, build_eagle_verify_input=stop):
+                stock(batch)
+        except Proposed as proposed:
+            tokens, probabilities = proposed.args
+            return tokens, probabilities
+        raise AssertionError("EAGLE's worker ended a step without a verify")
+
+    def _chain(self, tokens: Tensor | None, probabilities: Tensor | None, batch: Batch) -> Any:
+        """In place of the worker's drafting, for a verify of more than the draft has guessed."""
+        drafter, requests = self.draft.worker, len(batch.reqs)
+        return self._splice(
+            self.build_verify,
+            batch,
+            batch.spec_info,
+            drafter._topk1_parents_prealloc[:requests],
+            drafter._topk1_score_indices_prealloc[:requests],
+            tokens,
+            probabilities,
+            target_worker=drafter.target_worker,
+            topk=1,
+            num_steps=self.step.depth,
+            num_draft_tokens=self.step.depth + 1,
+            tree_mask_mode=drafter.tree_mask_mode,
+            device=drafter.device,
+        )
+
+    def _splice(self, build: Any, batch: Batch, state: Any, *args: Any, **shape: Any) -> Any:
+        *tree, tokens, probabilities = args
+        if self.lookup and batch.reqs:
+            step, vocabulary = self.step, self.lookup.vocabulary
+            proposal = self.lookup.propose(batch, step, state.bonus_tokens, tokens, step.depth)
+            tokens = proposal.guesses
+            if self.draft.relays_probabilities and not batch.sampling_info.facts.all_greedy:
+                spliced = proposal.spliced
+                probabilities = chances.probabilities(probabilities, tokens, spliced, vocabulary)
+        return build(batch, state, *tree, tokens, probabilities, **shape)
 
     def resume(self, batch: Batch) -> None:
         with self.depths.at(0):

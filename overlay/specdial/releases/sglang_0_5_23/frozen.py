@@ -6,12 +6,15 @@ both, so no request is ever parked.
 
 from typing import Any
 
+import torch
 from sglang.srt.managers.tp_worker import TpModelWorker
 from sglang.srt.model_executor.forward_batch_info import CaptureHiddenMode
 from sglang.srt.runtime_context import get_spec
+from sglang.srt.speculative import frozen_kv_mtp_worker_v2
 from torch import Tensor
 
 from specdial.catalog import methods
+from specdial.control.modes import Lookups
 from specdial.control.switch import Counters
 from specdial.releases.common.workers import count_passes
 from specdial.releases.sglang_0_5_23.decode import Decoder, is_ordinary
@@ -107,14 +110,20 @@ class AssistantDriver(BaseDriver):
         count_passes(self.counters, self.draft.runner, "forward", 1)
         self.draft.count_replays()
         wrap(self.draft.worker, "draft", self._propose)
+        self.batch: Batch = None  # of the step that is running
+        if self.lookup:
+            wrap(frozen_kv_mtp_worker_v2, "build_tree_kernel_efficient", self._splice)
+
+    def _lookups(self, depths: list[int]) -> Lookups:
+        return Lookups(alone=depths)
 
     def resume(self, batch: Batch) -> None:
         """No request is ever parked."""
 
-    def forward(self, stock: Forward, batch: Batch, step: Step, **kwargs: Any) -> Result:
+    def _step(self, stock: Forward, batch: Batch, step: Step, **kwargs: Any) -> Result:
         # Without overlap the scheduler passes this, which is None, and this worker does not take.
         kwargs.pop("pp_proxy_tensors", None)
-        return super().forward(stock, batch, step, **kwargs)
+        return super()._step(stock, batch, step, **kwargs)
 
     def _off(self, stock: Forward, batch: Batch, lens: Tensor, kwargs: dict[str, Any]) -> Result:
         decoder = self.depths.decoder
@@ -128,7 +137,24 @@ class AssistantDriver(BaseDriver):
 
     def _propose(self, stock: Any, batch: Batch) -> Any:
         """Unlike EAGLE's, this worker asks for drafts at depth 0 too."""
-        if self.step.depth:
+        self.batch = batch
+        if self.step.drafted:
             return stock(batch)
+        if self.step.depth:
+            with swapped(self.draft.worker, cuda_graph_runner=None, draft_forward=self._no_drafts):
+                return stock(batch)
         one_node, decoder = self.worker._build_trivial_verify_input, self.depths.decoder
         return decoder.without_mask(one_node, batch) if decoder else one_node(batch)
+
+    def _no_drafts(self, _: Any) -> tuple[Tensor, Tensor, None]:
+        """The shape of a chain, as the assistant's passes would leave it."""
+        depth, lens = self.step.depth, self.batch.seq_lens
+        nodes = torch.arange(depth, device=lens.device).repeat(len(lens), 1)
+        return (nodes - 1 if depth > 1 else nodes[:, :0]), nodes, None
+
+    def _splice(
+        self, build: Any, roots: Tensor, parents: Tensor, nodes: Tensor, drafts: Any, *rest: Any
+    ) -> Any:
+        assert self.lookup is not None
+        proposal = self.lookup.propose(self.batch, self.step, roots, drafts, self.step.depth)
+        return build(roots, parents, nodes, proposal.guesses, *rest)

@@ -7,30 +7,40 @@ from typing import Any
 
 from sglang.srt.arg_groups.model_override_base import model_config_of, resolving_view
 from sglang.srt.arg_groups.overrides import declare_resolution
-from sglang.srt.configs.hybrid_arch import hybrid_gdn_config, mamba2_config, mambaish_config
-from sglang.srt.configs.inkling import InklingModelConfig
+from sglang.srt.configs.hybrid_arch import hybrid_gdn_config, mamba2_config
 from sglang.srt.environ import envs
 from sglang.srt.model_executor.cuda_graph_config import Backend
 from sglang.srt.runtime_context import publish
 
 from specdial.catalog import methods
-from specdial.control.settings import MAX_BATCH, STOCK_DEPTH, STOCK_MAX_BATCH, flag
+from specdial.control.settings import (
+    MAX_BATCH,
+    STOCK_DEPTH,
+    STOCK_MAX_BATCH,
+    flag,
+)
 from specdial.errors import check_all, refuse
-from specdial.releases.common import dispatch, forecast, launch
-from specdial.releases.common.kv_forecast import window_request_bytes
+from specdial.releases.common import dispatch, forecast, launch, lookup_flags
+from specdial.releases.sglang_0_5_23 import lookup_launch
 from specdial.releases.sglang_0_5_23.facts import compresses, stock_cap
 from specdial.releases.sglang_0_5_23.frozen_flags import check_assistant
+from specdial.releases.sglang_0_5_23.widths import (
+    MEGAKERNEL,
+    has_room_for_width,
+    is_hybrid,
+    is_inkling,
+)
 from specdial.runtime.upkeep.choice import Facts, Verifier, wanted_off_step, why_verify
 from specdial.runtime.upkeep.coverage import is_sparse
 
 FIXED_DEPTH = {"Ernie5_5_MoeForCausalLM"}
-MEGAKERNEL = "enable_nvidia_megakernel"
-WHOLE_STEP_KERNELS = (MEGAKERNEL, "enable_amd_monokernel")  # each is built for one width
 
 
 def translate(server_args: Any) -> None:
-    fields = launch.translated_fields(server_args, from_modelscope)
-    declare_resolution(server_args, "specdial", **fields)
+    if server_args.speculative_config is not None:
+        fields = launch.translated_fields(server_args, from_modelscope)
+        declare_resolution(server_args, "specdial", **fields)
+    lookup_launch.choose_method(server_args)
 
 
 def from_modelscope(name: str, revision: str | None, download_dir: str | None) -> str:
@@ -62,6 +72,8 @@ def _configure_switch(server_args: Any, args: Any) -> None:
     declare_resolution(
         server_args, "specdial", **settings.values(), **_own_range(server_args, args)
     )
+    if lookup_flags.is_alone(args):
+        lookup_launch.configure_alone(server_args, args)
     # With a dispatch buffer the cap waits for `review`: SGLang would check it as if all speculated.
     if args.max_running_requests is None and _may_lift(server_args) and not dispatch.room(args):
         largest = args.cuda_graph_config.decode.max_bs
@@ -83,19 +95,8 @@ def _unsupported(server_args: Any, args: Any) -> Iterator[str]:
         yield f"{min(fixed)}, whose draft runs at one depth only"
 
 
-def _is_hybrid(server_args: Any) -> bool:
-    """A hybrid (Mamba) model keeps a state for every draft token of every possible request."""
-    target = model_config_of(server_args)
-    return _is_inkling(target) or mambaish_config(target) is not None
-
-
-def _is_inkling(target: Any) -> bool:
-    """SGLang cannot be asked about its states until the arguments are published."""
-    return isinstance(target.hf_text_config, InklingModelConfig)
-
-
 def _may_lift(server_args: Any) -> bool:
-    return server_args.max_running_requests is None and not _is_hybrid(server_args)
+    return server_args.max_running_requests is None and not is_hybrid(server_args)
 
 
 def scratch_follows_speculation(server_args: Any) -> bool:
@@ -117,7 +118,7 @@ def _can_size_scratch() -> bool:
 
 def _decodes_hybrid(args: Any, target: Any) -> bool:
     """Of the kinds that have run here. Others keep SGLang's cap and all its scratch."""
-    if _is_inkling(target):
+    if is_inkling(target):
         return False
     known = hybrid_gdn_config(target) is not None or mamba2_config(target) is not None
     if not known or is_sparse(target) or args.disaggregation_mode != "null":
@@ -146,13 +147,9 @@ def _hybrid_limits(server_args: Any, args: Any) -> dict[str, int]:
 
 
 def _own_range(server_args: Any, args: Any) -> dict[str, int]:
-    """Nothing where a wider draft would mean fewer requests at once."""
-    target = model_config_of(server_args)
-    if _is_hybrid(server_args) or dispatch.room(args) or window_request_bytes(args, target):
+    if not has_room_for_width(server_args, args):
         return {}
-    if any(getattr(args, field, False) for field in WHOLE_STEP_KERNELS):
-        return {}
-    return launch.own_range(args, target)
+    return launch.own_range(args, model_config_of(server_args))
 
 
 def review(server_args: Any) -> None:
@@ -161,6 +158,7 @@ def review(server_args: Any) -> None:
         check_assistant(args)
     launch.refuse_resolved(args, model_config_of(server_args))
     _refuse_variants(server_args, args)
+    lookup_launch.review(server_args, args)
     # Some models have a cap of their own, which stands.
     lifts = _may_lift(server_args) and args.max_running_requests == STOCK_MAX_BATCH
     largest = args.cuda_graph_config.decode.max_bs
@@ -234,9 +232,11 @@ def describe(server_args: Any) -> launch.Preview:
         one_worker=True,
         stock_cap=stock_cap(server_args),
         own_range=_chose_range(server_args, args),
+        lookup=lookup_flags.asked(args) == lookup_flags.ON,
+        wide_depths=lookup_launch.wide_depths(server_args, args),
         verifier=_verifier(args, target),
         after_states=functools.partial(_after_states, server_args)
-        if _is_hybrid(server_args)
+        if is_hybrid(server_args)
         else None,
     )
 

@@ -15,7 +15,7 @@ from specdial.releases.sglang_0_5_23.draft import shards_slots, verifier
 from specdial.releases.sglang_0_5_23.driver import BaseDriver, CaptureSite
 from specdial.runtime.base import Batch, Driver, Forward, Result, Step, Upkeep
 from specdial.runtime.upkeep.choice import Facts, why_verify
-from specdial.wrapping import swapped, wrap
+from specdial.wrapping import on_import, swapped, wrap
 
 
 def build(site: CaptureSite) -> Driver:
@@ -25,13 +25,37 @@ def build(site: CaptureSite) -> Driver:
     return NgramDriver(worker, depths, trie, site.counters)
 
 
+def last_tokens(batch: Batch) -> Tensor:
+    last = batch.spec_info
+    ends = (last.accept_lens.long()[:, None] - 1).clamp_(min=0)
+    tokens: Tensor = last.accept_tokens.view(len(ends), -1).gather(1, ends)
+    return tokens.flatten().long()
+
+
+def _seed_after_transfer(module: Any) -> None:
+    """A PD decode server's first step needs its roots. SGLang's trie reads them on the host."""
+    make = module.NgramVerifyInput
+
+    def build(stock: Any, batch: Batch, roots: Tensor, *args: Any) -> Any:
+        def seeded(**given: Any) -> Any:
+            given["accept_tokens"].view(len(roots), -1)[:, 0] = roots
+            return make(**given)
+
+        with swapped(module, NgramVerifyInput=seeded):
+            return stock(batch, roots, *args)
+
+    wrap(module, "build_ngram_disagg_draft_input", build)
+
+
 class NgramDepths(BaseDepths):
-    def __init__(self, worker: Any, draft: Trie, sizes: GraphSizes) -> None:
+    def __init__(
+        self, worker: Any, draft: Any, sizes: GraphSizes, decoder: type[Decoder] = Decoder
+    ) -> None:
         method = methods.named(get_spec().speculative_algorithm)
         target = worker.target_worker.model_runner
         facts = Facts(method, None, shards_slots=shards_slots(target), verifier=verifier(worker))
         if why_verify(facts) is None:
-            self.decoder = Decoder(worker, draft)
+            self.decoder = decoder(worker, draft)
         super().__init__(worker, draft, sizes)
 
     def _record(self, depth: int) -> None:
@@ -57,6 +81,7 @@ class NgramDriver(BaseDriver):
         from sglang.srt.speculative import ngram_worker
 
         self.module = ngram_worker
+        on_import("sglang.srt.speculative.ngram_disaggregation")(_seed_after_transfer)
         wrap(self.worker, "_prepare_for_speculative_decoding", self._prepare)
         wrap(self.worker, "_update_ngram_corpus", self._update_trie)
         wrap(ngram_worker, "move_accept_tokens_to_target_kvcache", self._move_accepted)
@@ -64,9 +89,9 @@ class NgramDriver(BaseDriver):
     def resume(self, batch: Batch) -> None:
         self.draft.resume(batch)
 
-    def forward(self, stock: Forward, batch: Batch, step: Step, **kwargs: Any) -> Result:
+    def _step(self, stock: Forward, batch: Batch, step: Step, **kwargs: Any) -> Result:
         """What a step leaves for the next one is padded to the full width."""
-        result = super().forward(stock, batch, step, **kwargs)
+        result = super()._step(stock, batch, step, **kwargs)
         state = result.next_draft_input
         width, full = state.draft_token_num, self.draft.full_width
         if width < full:
@@ -90,10 +115,7 @@ class NgramDriver(BaseDriver):
         if self.step.depth or self.step.prefill:
             stock(batch)
             return
-        last, count = batch.spec_info, len(batch.reqs)
-        ends = last.accept_lens.long()[:, None] - 1
-        tokens = last.accept_tokens.view(count, -1).gather(1, ends).flatten().long()
-        on_host = batch.has_grammar or any(req.custom_logit_processor for req in batch.reqs)
+        tokens, count, on_host = last_tokens(batch), len(batch.reqs), self._read_on_host(batch)
         roots = tokens.cpu().numpy() if on_host else np.zeros(count, dtype=np.int64)
         with (
             swapped(self.module, USE_FULL_MASK=False),  # it is built request by request
@@ -105,6 +127,10 @@ class NgramDriver(BaseDriver):
             return
         visible = sum(batch.seq_lens_cpu.tolist()) + count
         batch.spec_info.custom_mask = tokens.new_ones(visible, dtype=torch.bool)
+
+    def _read_on_host(self, batch: Batch) -> bool:
+        """Whether a step's tokens are. SGLang does not overlap such a batch in this worker."""
+        return bool(batch.has_grammar or any(req.custom_logit_processor for req in batch.reqs))
 
     def _update_trie(self, stock: Any, batch: Any) -> None:
         if self.step.depth:

@@ -61,8 +61,15 @@ def of(configurator: Any, available: Callable[[], int], preview: Preview) -> Poo
     )
 
 
+def plain_cap(configurator: Any, kv_bytes: int) -> int:
+    """The cap that SGLang gives a server without speculation, which follows from its KV cache."""
+    with trying(None, {}):
+        tokens = configurator.config_from_budget(kv_bytes).max_total_num_tokens
+        return int(configurator.resolve_max_num_reqs(tokens))
+
+
 @contextlib.contextmanager
-def trying(cap: int, shape: dict[str, int]) -> Iterator[None]:
+def trying(cap: int | None, shape: dict[str, int]) -> Iterator[None]:
     """Sizing logs, and sets the size of a hybrid's pool of states. In this block neither lasts."""
     schedule, silenced = get_schedule(), logging.root.manager.disable
     states = schedule.max_mamba_cache_size

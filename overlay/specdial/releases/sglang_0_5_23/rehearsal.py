@@ -5,8 +5,12 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from sglang.srt.managers.schedule_batch import Req
+from sglang.srt.runtime_context import get_spec
 
+from specdial.releases.common.lookup_flags import is_alone
 from specdial.releases.common.rehearsal import BaseRehearsal
+from specdial.releases.sglang_0_5_23.driver import BaseDriver
+from specdial.runtime.lookup.proposer import Lookup
 from specdial.runtime.selfcheck.script import Text
 from specdial.wrapping import swapped
 
@@ -45,11 +49,23 @@ class Rehearsal(BaseRehearsal):
 
     def proposing(self) -> AbstractContextManager[None]:
         worker = self.scheduler.draft_worker
+        if isinstance(self.driver, BaseDriver) and self.driver.lookup and is_alone(get_spec()):
+            return self._proposing_for_lookup(self.driver.lookup)
         if hasattr(worker, "_proposer"):
             return self._proposing_for_dspark(worker._proposer)
         if hasattr(worker, "_accept_block"):
             return self._proposing_for_dflash()
         return super().proposing()
+
+    def _proposing_for_lookup(self, lookup: Lookup) -> AbstractContextManager[None]:
+        stock = lookup.propose
+
+        def propose(*args: Any) -> Any:
+            proposal = stock(*args)
+            self.director.rewrite(proposal.guesses)
+            return proposal
+
+        return swapped(lookup, propose=propose)
 
     def _proposing_for_dspark(self, proposer: Any) -> AbstractContextManager[None]:
         stock = proposer.propose

@@ -14,6 +14,7 @@ from sglang.srt.distributed.device_communicators.pcie_ipc_ar import PcieIpcCommu
 from sglang.srt.layers.logits_processor import LogitsProcessor
 from sglang.srt.runtime_context import get_exec, get_parallel, get_schedule, get_spec
 
+from specdial.releases.common.lookup_flags import ON, asked, is_alone
 from specdial.releases.sglang_0_5_23.facts import stock_cap
 from specdial.wrapping import on_import, wrap, wrap_everywhere
 
@@ -21,13 +22,20 @@ SHAPE = ("speculative_num_steps", "speculative_eagle_topk", "speculative_num_dra
 
 
 def stock_shape(server_args: Any, target: Any) -> dict[str, int]:
-    """The arguments that SGLang would have chosen where we chose a deeper chain, or nothing."""
+    """The arguments that SGLang would have chosen where we chose to verify more."""
     ours = [fields for source, fields in server_args._resolved_overrides if source == "specdial"]
     # The translation of vLLM's config is declared under our name too, and is the operator's.
     if not any(SHAPE[0] in fields and "speculative_config" not in fields for fields in ours):
-        return {}
-    shape = _auto_choose_speculative_params(server_args, target.hf_config.architectures[0])
-    return dict(zip(SHAPE, shape, strict=True))
+        shape = {}
+    else:
+        chosen = _auto_choose_speculative_params(server_args, target.hf_config.architectures[0])
+        shape = dict(zip(SHAPE, chosen, strict=True))
+    if asked(get_spec()) != ON:
+        return shape
+    if is_alone(get_spec()):  # Without our flags the server would not speculate.
+        shape = {SHAPE[2]: 1}
+    widest = shape.get(SHAPE[2], get_spec().speculative_num_draft_tokens)
+    return {**shape, "max_speculative_num_draft_tokens": widest}
 
 
 def keep(server_args: Any, target: Any) -> None:

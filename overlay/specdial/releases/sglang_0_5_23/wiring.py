@@ -3,6 +3,7 @@
 import functools
 import math
 import time
+from collections.abc import Callable
 from typing import Any
 
 from sglang.srt.managers.io_struct import SetInternalStateReqOutput
@@ -16,7 +17,7 @@ from sglang.srt.speculative import eagle_worker_v2
 from specdial.catalog import methods
 from specdial.control.switch import Counters
 from specdial.errors import SpecdialError
-from specdial.releases.common import reserve
+from specdial.releases.common import lookup_flags, reserve
 from specdial.releases.common.budget import GraphBudget
 from specdial.releases.common.launch import read_settings
 from specdial.releases.common.workers import driver_builder
@@ -25,6 +26,7 @@ from specdial.releases.sglang_0_5_23.bounds import mrope_by_offsets
 from specdial.releases.sglang_0_5_23.depths import GraphSizes
 from specdial.releases.sglang_0_5_23.driver import CaptureSite
 from specdial.releases.sglang_0_5_23.launch import scratch_follows_speculation
+from specdial.releases.sglang_0_5_23.lookup_launch import has_plain_cap
 from specdial.releases.sglang_0_5_23.tables import SharedTables
 from specdial.runtime.base import Driver, Group, Sampling, Scheduler
 from specdial.runtime.load import SharedLoad
@@ -39,6 +41,14 @@ class Wiring:
         self.preview, self.capture = budget.preview, budget.capture
         self.spec = get_spec()
         self.method = methods.named(self.spec.speculative_algorithm)
+        if self.preview.wide_depths:  # SGLang sizes its slots by this, as under its adaptive mode.
+            self.spec._set("max_speculative_num_draft_tokens", self.preview.widest)
+        self.build_alone: Callable[..., Driver] | None = None
+        if lookup_flags.is_alone(self.spec):
+            from specdial.releases.sglang_0_5_23 import lookup_alone  # It imports n-gram's worker.
+
+            lookup_alone.leave_out_the_trie()
+            self.build_alone = lookup_alone.build
         stock_limits.keep(scheduler.server_args, self.preview.target)
         self.sizes = GraphSizes(self.capture)
         if self.method.drafts_a_block:
@@ -77,6 +87,10 @@ class Wiring:
                 get_context().override("specdial", max_running_requests=cap)
             needed = self.budget.cost.memory.total
             left = int(available()) - needed
+            if left > 0 and has_plain_cap(self.scheduler.server_args):
+                get_context().override(
+                    "specdial", max_running_requests=pool.plain_cap(configurator, left)
+                )
         reserve.require_room(left, needed)
         return left
 
@@ -86,7 +100,8 @@ class Wiring:
             return stock(runner)
 
     def _capture(self, stock: Any) -> None:
-        build = driver_builder(self.method, "sglang_0_5_23", self.scheduler.draft_worker)
+        worker = self.scheduler.draft_worker
+        build = self.build_alone or driver_builder(self.method, "sglang_0_5_23", worker)
         started, full = time.perf_counter(), self.budget.plan.full_depth
         try:
             stock()

@@ -57,6 +57,7 @@ def _depths(site: Site, draft: Draft | Trie) -> Depths:
 class BaseDriver(ABC):
     off_step = DECODE
     edited_apart = False
+    lookups = None
     unverifiable: tuple[str, ...] = ()
     declined: tuple[str, ...] = (
         OPT_OUT,
@@ -117,6 +118,9 @@ class BaseDriver(ABC):
     def replace_off_step(self) -> bool:
         """These workers have no other form of it."""
         return False
+
+    def check_lookup(self) -> str | None:
+        return None
 
     def check_upkeep(self, run: Callable[[], object]) -> str | None:
         """Each of its fills was compared with an extend as it was chosen."""

@@ -6,8 +6,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from specdial.control.reach import Reach, round_sizes
-from specdial.control.settings import STOCK_DEPTH, STOCK_MAX_BATCH
-from specdial.runtime.graphs.memory import Setup, estimate
+from specdial.control.settings import OWN_DEPTH, STOCK_DEPTH, STOCK_MAX_BATCH
+from specdial.runtime.graphs.memory import Setup, estimate, text_bytes
 from specdial.runtime.graphs.plan import GraphPlan
 from specdial.runtime.graphs.thinning import thinned
 
@@ -24,6 +24,8 @@ LADDER = (
     *((416, MOST_GRAPHS), (416, 105), (320, 105), (320, 85), (256, 85), (256, 70)),
     *((0, graphs) for graphs in (70, 62, 55, 48, 42, 36, 31, 26, 22, 0)),
 )
+TEXT_SHARE = 0.003  # of the KV cache, beyond which lookup keeps only the end of a long text
+LEAST_TEXT = 2048  # tokens
 # Launching a layer's kernels one by one. It is on the high side, so that a step goes without a
 # graph only where its own length hides that.
 LAYER_LAUNCH_SECONDS = 0.001
@@ -51,6 +53,8 @@ def limited(plan: GraphPlan, ranks: int = 1, tokens: int = MOST_TOKENS) -> Graph
         least = max(STOCK_MAX_BATCH, plan.stock.cap if depth <= plan.stock.depth else 0)
         if plan.widths[depth] == 2:  # twice an off step, which SGLang's reserve covers
             least = max(least, *plan.sizes)
+        if depth in plan.wide:  # No step has more tokens than the draft's deepest would.
+            least = min(least, least * (OWN_DEPTH + 1) // plan.widths[depth])
         limits[depth] = max(least, tokens // ranks // plan.widths[depth])
     return replace(plan, auto=True, limits=limits)
 
@@ -71,6 +75,7 @@ def fitted(plan: GraphPlan, setup: Setup, pool: Pool, least_cap: int = 0) -> Gra
     most_cap = min(max(map(pool.requests, caps)) or plan.cap, plan.cap)
     plan = replace(plan, stock=plan.stock._replace(cap=min(plan.stock.cap, most_cap)))
     least_cap = min(max(least_cap, plan.stock.cap), most_cap)
+    plan = _with_shorter_texts(plan, pool, least_cap)
     granted = _asked_for(rung(least_cap, *LADDER[0]), setup)
     given_up = pool.tokens(0, least_cap) - pool.tokens(granted, least_cap)
     least_tokens = KV_KEPT * (pool.stock_tokens - given_up)
@@ -94,6 +99,16 @@ def fitted(plan: GraphPlan, setup: Setup, pool: Pool, least_cap: int = 0) -> Gra
     # As a last resort, some of the graphs that stock speculation has go too.
     fewest = replace(thinned(replace(best, auto=True), 0, setup.drafts_a_block), auto=best.auto)
     return fewest if fits(fewest) else best
+
+
+def _with_shorter_texts(plan: GraphPlan, pool: Pool, cap: int) -> GraphPlan:
+    while plan.texts[1] >= 2 * LEAST_TEXT:
+        taken = text_bytes(plan)
+        affordable = pool.tokens(taken, cap) >= (1 - TEXT_SHARE) * pool.tokens(0, cap)
+        if affordable and taken <= pool.most_bytes / 4:
+            break
+        plan = replace(plan, texts=(plan.texts[0], plan.texts[1] // 2))
+    return plan
 
 
 def _first(plans: Iterable[GraphPlan], fits: Callable[[GraphPlan], bool]) -> GraphPlan:

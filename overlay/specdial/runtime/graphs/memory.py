@@ -5,6 +5,7 @@ Activations are left out: all graphs share one pool, and SGLang's own reserve co
 """
 
 import functools
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -67,7 +68,7 @@ def estimate(plan: GraphPlan, setup: Setup) -> Estimate:
     depths = {depth: list(_runners(plan, setup, depth)) for depth in built}
     ours = [runner for runners in depths.values() for runner in runners]
     stock = list(_runners(plan.as_stock(), setup, plan.stock.depth))
-    tensors = _tensors(ours, plan.cap, setup)
+    tensors = _tensors(ours, plan.cap, setup) + text_bytes(plan)
     tensors -= _tensors(stock, plan.stock.cap, replace(setup, shares_tables=False))
     in_graphs = sum(_in_graphs(runner, setup) for runner in ours)
     in_graphs -= sum(_in_graphs(runner, setup) for runner in stock)
@@ -84,6 +85,11 @@ def estimate(plan: GraphPlan, setup: Setup) -> Estimate:
         for depth, runners in depths.items()
     }
     return Estimate(tensors, in_graphs, added, by_depth, sum(len(each.sizes) for each in ours))
+
+
+def text_bytes(plan: GraphPlan) -> int:
+    """Of lookup's table."""
+    return 4 * math.prod(plan.texts)
 
 
 def shared_tables(plan: GraphPlan, setup: Setup, context: int) -> dict[tuple[str, str], int]:
@@ -130,7 +136,7 @@ def _runners(plan: GraphPlan, setup: Setup, depth: int) -> Iterator[Runner]:
             passes = replace(setup.draft, layers=setup.draft.layers * depth)
             yield draft(passes, Role.DECODE, sizes, topk)
         return
-    if depth > 1:
+    if depth > 1 and depth not in plan.wide:
         yield draft(setup.draft, Role.DRAFT_STEPS, sizes, topk, topk, depth)
     if not depth and not setup.kept_warm:
         sizes = plan.captured(plan.resume_sizes)

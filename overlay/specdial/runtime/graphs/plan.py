@@ -38,10 +38,12 @@ class GraphPlan:
     asked: Mapping[int, float] = field(default_factory=dict)
     omitted: frozenset[tuple[int, int]] = frozenset()  # each a depth and a size
     limits: Mapping[int, float] = field(default_factory=dict)  # for `auto`, with or without a graph
+    wide: frozenset[int] = frozenset()  # the depths beyond the draft's, which only lookup reaches
+    texts: tuple[int, int] = (0, 0)  # the rows and columns of lookup's table
 
     @property
     def full_depth(self) -> int:
-        return max(self.widths)
+        return max(self.widths.keys() - self.wide)
 
     def at(self, depth: int) -> list[int]:
         """A new list each time, since some releases add to the one that they are given."""

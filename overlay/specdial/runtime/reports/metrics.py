@@ -18,6 +18,7 @@ COUNTERS = {
     "switches_total": "Changes between on and off.",
     "verified_requests_total": "Requests in speculative steps, summed over those steps.",
     "accepted_tokens_total": "Draft tokens that were accepted.",
+    "lookup_accepted_tokens_total": "The part of the accepted tokens that lookup proposed.",
     "decode_steps_total": "Decode steps by draft depth, and the reason for that depth.",
     "decode_seconds_total": "Seconds in decode steps by draft depth, and the reason for it.",
     "saved_seconds_total": "Estimated seconds saved, in steps that beat plain or always-on.",
@@ -50,7 +51,7 @@ class Metrics:
         self.series: dict[tuple[str, Labels], Any] = {}
         self.published: dict[tuple[str, Labels], float] = {}
         # A rate misses the first increase of a series that was never scraped at 0.
-        for depth in switch.widths:
+        for depth in switch.verifies:
             for reason in (*ledger.AT_ANY_DEPTH, *(() if depth else ledger.ONLY_OFF)):
                 self._write_all(_spending(depth, reason, ledger.Spent()))
         self.publish(going_idle=True)
@@ -70,6 +71,7 @@ class Metrics:
         yield "switches_total", (), counters.switches
         yield "verified_requests_total", (), counters.verified_requests
         yield "accepted_tokens_total", (), counters.accepted_tokens
+        yield "lookup_accepted_tokens_total", (), counters.lookup_accepted_tokens
         yield "setting_changes_total", (), self.switch.changes
         for (depth, reason), spent in books.spent.items():
             yield from _spending(depth, reason, spent)

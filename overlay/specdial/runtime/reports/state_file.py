@@ -25,7 +25,8 @@ from specdial.quoting import shown
 logger = logging.getLogger("specdial")
 
 FLAG = "--speculative-auto-state"
-KIND, FORMAT = "specdial auto state", 1
+KIND, FORMAT = "specdial auto state", 2
+READABLE = (1, FORMAT)  # Format 2 adds each server's modes, and what lookup has learnt.
 WRITE_EVERY = 10.0  # seconds. SGLang kills its schedulers, so nothing can be written at the end.
 STALE_DAYS = 30  # by then drivers, kernels and traffic have moved
 MOST_SERVERS = 16  # in one file; the oldest makes room
@@ -106,8 +107,8 @@ class StateFile:
             raise Unusable("is damaged, or not JSON") from None
         if not isinstance(content, dict) or content.get("kind") != KIND:
             raise Unusable("is not a state of auto")
-        if content.get("format") != FORMAT:
-            raise OutOfReach(f"is not in format {FORMAT}, the one that this specdial reads")
+        if content.get("format") not in READABLE:
+            raise OutOfReach(f"is in a later format than {FORMAT}, which this specdial reads")
         servers = content.get("servers")
         if not isinstance(servers, list) or not all(map(_is_entry, servers)):
             raise Unusable("is damaged")

@@ -34,9 +34,9 @@ def recount(meta_info: dict[str, Any]) -> None:
 class ProposedDrafts:
     """Counts them wherever SGLang counts a verify, for its request and for the metrics."""
 
-    def __init__(self, widths: Mapping[int, int]) -> None:
-        self.widths = widths
-        self.depth = max(widths)  # of the step that SGLang is about to count
+    def __init__(self, widths: Mapping[int, int], full_depth: int) -> None:
+        self.widths, self.full_depth = widths, full_depth
+        self.depth = full_depth  # of the step that SGLang is about to count
         self.last_verified = self.depth
 
     def attach(self, scheduler: Any) -> None:
@@ -68,7 +68,7 @@ class ProposedDrafts:
     def _in_use(self, stock: Any) -> dict[str, int]:
         """Between steps the worker holds the full depth."""
         depth = self.last_verified
-        if depth == max(self.widths):
+        if depth == self.full_depth:
             return dict(stock())
         return {"num_steps": depth, "num_draft_tokens": self.widths[depth]}
 

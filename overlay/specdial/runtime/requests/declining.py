@@ -4,10 +4,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 
-def on_device(values: Sequence[Any], device: Any, dtype: torch.dtype = torch.int64) -> Tensor:
+def on_device(
+    values: Sequence[Any] | NDArray[Any], device: Any, dtype: torch.dtype = torch.int64
+) -> Tensor:
     """From pinned memory, since a copy from any other waits for the stream."""
     pinned = torch.device(device).type == "cuda"
     host = torch.tensor(values, dtype=dtype, device="cpu", pin_memory=pinned)

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from specdial.control.modes import describe
 from specdial.errors import SpecdialError
 from specdial.runtime.selfcheck.script import Script, Text, ordinary_tokens
 from specdial.runtime.upkeep.choice import VARIABLE
@@ -243,7 +244,7 @@ class Proof:
         replace_off_step: Callable[[], bool],
         drop_depth: Callable[[int], None],
     ) -> None:
-        """`reaches` has the largest graph of each depth below the full one. `edited_apart` says
+        """`reaches` has the largest graph of each mode but the full depth. `edited_apart` says
         that a batch with edited logits takes an off step of its own."""
 
         def off_fault() -> str | None:
@@ -269,11 +270,11 @@ class Proof:
             try:
                 fault = self._fault(Path(depth, reaches[depth]))
             except CannotCheck as reason:
-                self.unchecked.append(f"depth {depth}, since {reason}")
+                self.unchecked.append(f"depth {describe(depth)}, since {reason}")
                 continue
             if fault:
                 drop_depth(depth)
-                self.dropped.append(f"dropped depth {depth}: {fault}")
+                self.dropped.append(f"dropped depth {describe(depth)}: {fault}")
         if self.short.lacks_accepting or (self.long and self.long.lacks_accepting):
             self.unchecked.append(AFTER_ACCEPTING)
 

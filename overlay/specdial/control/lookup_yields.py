@@ -1,0 +1,163 @@
+"""How many tokens lookup adds to a step, and which matches to trust over the draft.
+
+Text alternates between stretches that repeat earlier text, where a trusted match gives the guesses,
+and new text, where the draft or a short match does. The share of tokens in each hardly depends on
+the mode. So steps in any mode tell what the others would yield.
+"""
+
+import bisect
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from specdial.control.modes import FIRST_TRUST, LONGEST_MATCH
+
+# Matches are counted by length, in ranges that begin at these. One of them is the least to trust.
+LENGTHS = (1, 2, 3, 4, 6, 8, 12, LONGEST_MATCH)
+NEVER = LONGEST_MATCH + 1
+RANGE_OF = [bisect.bisect(LENGTHS, length) - 1 for length in range(NEVER)]
+
+# In decode steps. A single request may turn from copying to new text, so the share moves fast.
+SHARE_HALF_LIFE = 12
+HALF_LIFE = 55
+TRUST_HALF_LIFE = 500
+MOST_WEIGHT = 600.0  # large batches must not make an estimate too sure to follow the traffic
+MOVED = 0.1  # a change of the share that is worth planning again for
+TOKENS_IN_A_STRETCH = 16  # Tokens come in stretches, so so many count as one observation.
+
+
+class Guess(NamedTuple):
+    """Of one request in one verify."""
+
+    matched: int  # tokens at the end of its text that had occurred before
+    lookup_right: bool  # whether lookup's first guess was, verified or not
+    draft_right: bool
+
+
+class Counts:
+    """Of first guesses and of later ones, each tried only once the one before it was right."""
+
+    def __init__(self) -> None:
+        self.first = [0, 0]  # right, and tried
+        self.later = [0, 0]
+
+    def add_later(self, accepted: int, depth: int) -> None:
+        if accepted:
+            self.later[0] += accepted - 1
+            self.later[1] += accepted - (accepted == depth)
+
+
+class LookupTally:
+    def __init__(self) -> None:
+        self.trusted, self.short = Counts(), Counts()
+        self.tokens = [0, 0]  # of requests with a trusted match, and of all
+        # By the range of the match's length, in steps that ran the draft.
+        self.compared = [0] * len(LENGTHS)
+        self.lookup_right = [0] * len(LENGTHS)
+        self.draft_right = [0] * len(LENGTHS)
+
+    def parts(self) -> list[list[int]]:
+        chains = (self.trusted.first, self.trusted.later, self.short.first, self.short.later)
+        return [*chains, self.tokens, self.compared, self.lookup_right, self.draft_right]
+
+    def add(
+        self,
+        depth: int,
+        drafted: int,
+        trust: int,
+        guesses: Sequence[Guess],
+        accepted: Sequence[int],
+    ) -> None:
+        self.tokens[1] += len(accepted) + sum(accepted)
+        for (matched, lookup_right, draft_right), count in zip(guesses, accepted, strict=True):
+            counts = self.short
+            if matched >= trust:
+                counts = self.trusted
+                self.tokens[0] += 1 + count
+            counts.first[0] += lookup_right
+            counts.first[1] += 1
+            if matched >= trust or not drafted:
+                counts.add_later(count, depth)
+            if matched and drafted:
+                index = RANGE_OF[matched]
+                self.compared[index] += 1
+                self.lookup_right[index] += lookup_right
+                self.draft_right[index] += draft_right
+
+
+class Chance:
+    """A moving average. Its weight is the number of observations that it rests on."""
+
+    def __init__(self, value: float, weight: float = 2.0) -> None:
+        self.value, self.weight = value, weight
+
+    def learn(self, right: float, tried: float, kept: float) -> None:
+        self.weight = max(1.0, min(self.weight, MOST_WEIGHT) * kept) + tried
+        self.value += (right - self.value * tried) / self.weight
+
+    def hoped(self, optimism: float) -> float:
+        """Raised by that many standard errors."""
+        return min(self.value + optimism * 0.4 / math.sqrt(self.weight), 0.99)
+
+
+def run_length(first: float, later: float, guesses: int) -> float:
+    """The expected number of guesses accepted."""
+    return first * (1 - later**guesses) / (1 - later)
+
+
+class Chain:
+    def __init__(self, first: float, later: float) -> None:
+        self.first, self.later = Chance(first), Chance(later)
+
+    def learn(self, counts: Counts, kept: float) -> None:
+        self.first.learn(counts.first[0], counts.first[1], kept)
+        self.later.learn(counts.later[0], counts.later[1], kept)
+
+    def tokens(self, depth: int, optimism: float) -> float:
+        return 1 + run_length(self.first.hoped(optimism), self.later.hoped(optimism), depth)
+
+
+class LookupYields:
+    def __init__(self) -> None:
+        self.share = Chance(0.2)  # of tokens that come in steps with a trusted match
+        self.trusted, self.short = Chain(0.7, 0.85), Chain(0.15, 0.5)
+        self.trust = FIRST_TRUST
+        self.lookup_right = [Chance(length / (length + 2.5), 6) for length in LENGTHS]
+        self.draft_right = [Chance(0.6, 6) for _ in LENGTHS]
+        self.moving = False  # whether the last tally moved the share far
+
+    def chances(self) -> list[Chance]:
+        chains = (self.trusted.first, self.trusted.later, self.short.first, self.short.later)
+        return [self.share, *chains, *self.lookup_right, *self.draft_right]
+
+    def learn(self, tally: LookupTally, steps: int) -> None:
+        before = self.share.value
+        copied, tokens = (count / TOKENS_IN_A_STRETCH for count in tally.tokens)
+        self.share.learn(copied, tokens, 0.5 ** (steps / SHARE_HALF_LIFE))
+        self.moving = abs(self.share.value - before) > MOVED
+        self.trusted.learn(tally.trusted, 0.5 ** (steps / HALF_LIFE))
+        self.short.learn(tally.short, 0.5 ** (steps / HALF_LIFE))
+        if any(tally.compared):
+            kept = 0.5 ** (steps / TRUST_HALF_LIFE)
+            for index, tried in enumerate(tally.compared):
+                self.lookup_right[index].learn(tally.lookup_right[index], tried, kept)
+                self.draft_right[index].learn(tally.draft_right[index], tried, kept)
+
+    def tokens(self, depth: int, of_the_draft: float | None, optimism: float = 0) -> float:
+        """For each request. `of_the_draft` is what a step yields on new text, if the draft runs."""
+        new = self.short.tokens(depth, optimism) if of_the_draft is None else of_the_draft
+        share = self.share.hoped(optimism)
+        return 1 / (share / self.trusted.tokens(depth, optimism) + (1 - share) / new)
+
+    def choose_trust(self, depth: int, drafted: int, draft_level: float) -> None:
+        """For steps of this mode: the length from which lookup gains most over the draft."""
+        self.trust, gain, most = NEVER, 0.0, 0.0
+        for index in reversed(range(len(LENGTHS))):
+            ours, drafts = self.lookup_right[index], self.draft_right[index].hoped(0)
+            # A match grows with each right guess, and a draft does well where text repeats.
+            later = math.sqrt(ours.hoped(0) * self.trusted.later.hoped(0))
+            lookup = run_length(ours.value, later, depth)
+            draft = run_length(drafts, math.sqrt(drafts * draft_level), drafted)
+            gain += ours.weight * (lookup - draft)
+            if gain > most:
+                self.trust, most = LENGTHS[index], gain

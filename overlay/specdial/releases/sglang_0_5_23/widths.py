@@ -1,0 +1,32 @@
+"""The launches that cannot afford to verify more tokens than they were asked to."""
+
+from typing import Any
+
+from sglang.srt.arg_groups.model_override_base import model_config_of
+from sglang.srt.configs.hybrid_arch import mambaish_config
+from sglang.srt.configs.inkling import InklingModelConfig
+
+from specdial.releases.common import dispatch
+from specdial.releases.common.kv_forecast import window_request_bytes
+
+MEGAKERNEL = "enable_nvidia_megakernel"
+WHOLE_STEP_KERNELS = (MEGAKERNEL, "enable_amd_monokernel")  # each is built for one width
+
+
+def is_hybrid(server_args: Any) -> bool:
+    """A hybrid (Mamba) model keeps a state for every draft token of every possible request."""
+    target = model_config_of(server_args)
+    return is_inkling(target) or mambaish_config(target) is not None
+
+
+def is_inkling(target: Any) -> bool:
+    """SGLang cannot be asked about its states until the arguments are published."""
+    return isinstance(target.hf_text_config, InklingModelConfig)
+
+
+def has_room_for_width(server_args: Any, args: Any) -> bool:
+    """False where verifying more tokens would mean fewer requests at once."""
+    target = model_config_of(server_args)
+    if is_hybrid(server_args) or dispatch.room(args) or window_request_bytes(args, target):
+        return False
+    return not any(getattr(args, field, False) for field in WHOLE_STEP_KERNELS)

@@ -1,0 +1,95 @@
+"""Lookup's rule in plain Python, and random cases of it."""
+
+import random
+from types import SimpleNamespace
+
+import torch
+
+from specdial.control.modes import LONGEST_MATCH
+from specdial.control.policy import FixedPolicy
+from specdial.runtime.lookup.scan import Query
+from specdial.wrapping import wrap
+
+VOCABULARY, PLACEHOLDER = 50, 1_000_123
+
+
+def looked_up(text, depth, vocabulary=VOCABULARY):
+    """The length of the longest earlier match of the text's end, and what followed the latest."""
+
+    def matched(end):
+        pairs = zip(reversed(text[: end + 1]), reversed(text[-LONGEST_MATCH:]), strict=False)
+        return [*(ours == theirs for ours, theirs in pairs), False].index(False)
+
+    length, end = max((matched(end), end) for end in range(len(text) - 1))
+    longer = list(text)
+    for step in range(depth):
+        longer.append(longer[end + 1 + step])
+    return length, [token if token < vocabulary else text[-1] for token in longer[len(text) :]]
+
+
+def random_text(rng, length):
+    """With copies of itself, and an image's placeholders."""
+    text = [rng.randrange(8)]
+    while len(text) < length - 1:
+        start = rng.randrange(len(text))
+        parts = [text[start : start + rng.randint(1, 40)], [rng.randrange(VOCABULARY)]]
+        text += rng.choices([*parts, [PLACEHOLDER] * 2], [5, 5, 1])[0]
+    text = text[:length] if len(text) >= length else [*text, 0]
+    return [*text[:-1], text[-1] % VOCABULARY]
+
+
+def random_query(seed, requests=6):
+    """The texts as far as they are in reach, a table whose rings hold them, and the query."""
+    rng, depth, reach = random.Random(seed), (1, 3, 7, 15)[seed % 4], 100
+    table = torch.randint(8, (requests + 2, reach + 32), generator=torch.manual_seed(seed)).int()
+    rows = rng.sample(range(len(table)), requests)
+    texts = [random_text(rng, rng.choice([2, 9, 60, 101, 300])) for _ in rows]
+    for row, text in zip(rows, texts, strict=True):
+        for position, token in enumerate(text[:-1]):
+            table[row, position % table.shape[1]] = token
+    drafts = torch.randint(VOCABULARY, (requests, 20))[:, 1 : 1 + rng.randint(0, depth)]
+    lengths, roots = torch.tensor([(len(text) - 1, text[-1]) for text in texts]).T.contiguous()
+    query = Query(torch.tensor(rows), lengths, roots.int(), drafts, depth, 4, reach, VOCABULARY)
+    return [text[-reach - 1 :] for text in texts], table, query
+
+
+def verifies(request, answer, depth):
+    """How many steps lookup alone takes for this answer."""
+    whole, length, steps = [*request.prompt, *answer], len(request.prompt) + 1, 0
+    while length < len(whole):
+        for guess in looked_up(whole[:length], depth, PLACEHOLDER)[1]:
+            if whole[length : length + 1] != [guess]:
+                break
+            length += 1
+        length, steps = length + 1, steps + 1
+    return steps
+
+
+def hold(probe, mode):
+    """Runs every step in this mode, until the next live change."""
+    switch = probe.attached.switch
+    switch.auto, switch.policy = None, FixedPolicy(mode)
+
+
+def compile_kernels():
+    """Launches them with a driver that has an H100's name and nothing else. Returns their count."""
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    from specdial.runtime.lookup import kernel
+
+    driver = SimpleNamespace(
+        get_current_device=lambda: 0,
+        get_current_stream=lambda _: 0,
+        get_current_target=lambda: GPUTarget("cuda", 90, 32),
+    )
+    triton.runtime.driver.set_active(driver)
+    binaries = []
+
+    def compile_only(stock, *args, warmup, **kwargs):
+        binaries.append(stock(*args, warmup=True, **kwargs).asm["cubin"])
+
+    for each in (kernel._score, kernel._splice):
+        wrap(each, "run", compile_only)
+    kernel.splice(*random_query(3)[1:])
+    return len(binaries)
