@@ -10,14 +10,16 @@ import torch
 from specdial import cli
 from specdial.runtime.upkeep.fill import mismatch
 from specdial.tools.gpucheck import check
+from specdial.tools.gpucheck import models as random_models
 from specdial.tools.gpucheck.audit import Waits
 from specdial.tools.gpucheck.command import run_plan
 from specdial.tools.gpucheck.plan import Plan
 from specdial.tools.gpucheck.report import Report
 from specdial_dev.bundle import command as bundle
-from support import HAS_V1, RELEASE, REPO, gemma
+from support import HAS_V1, RELEASE, REPO, fleet, gemma
 from support.forked import ForkedServer
 from support.reports import CHECKS, assert_whole, launches, passed
+from support.runs import Request, prompts, run
 
 QUICK = ["--device", "cpu", "--pairs", "1", "--batch-sizes", "1", "4"]
 UNNOTICED = pytest.mark.xfail(
@@ -61,9 +63,8 @@ def test_the_report_passes_on_the_cpu(tmp_path):
 
 
 def test_a_target_with_no_draft_is_checked_with_mtp_on_each_worker(gpu_check, tmp_path):
-    from specdial.tools.gpucheck import models
-
-    target = models.write_mtp(tmp_path / "target", models.SIZES["tiny"]._replace(layers=2))
+    size = random_models.SIZES["tiny"]._replace(layers=2)
+    target = random_models.write_mtp(tmp_path / "target", size)
     reports = launches(gpu_check("--target", target))
     workers = [", worker v1", ", worker v2"] if HAS_V1 else [""]
     assert list(reports) == [
@@ -76,11 +77,25 @@ def test_a_target_with_no_draft_is_checked_with_mtp_on_each_worker(gpu_check, tm
 
 @pytest.mark.full
 @pytest.mark.once
-@pytest.mark.parametrize("ranks", [2, 8])
-def test_the_tiny_model_is_split_over_ranks(gpu_check, ranks):
-    flags = ["--tp-size", ranks, "--speculative-algorithm", "EAGLE3", "--in-turn"]
+def test_the_tiny_model_can_be_split_over_eight_ranks(tmp_path):
+    """The checks themselves are those of two ranks."""
+    models = fleet.Models(*random_models.write(tmp_path, random_models.SIZES["tiny"], "EAGLE3"))
+    requests = [Request(prompt, 6) for prompt in prompts(1)]
+    flags = ["--tp-size", 8, "--skip-server-warmup", fleet.SKIP_SELF_CHECK]
+    with models.start() as plain:
+        expected = run(plain, requests).tokens
+    with models.start("overlap", *flags) as server:
+        for threshold in (0, 1):
+            result = run(server, requests, threshold)
+            assert (result.tokens, result.modes) == (expected, [bool(threshold)])
+
+
+@pytest.mark.full
+@pytest.mark.once
+def test_two_ranks_are_checked_in_turn(gpu_check):
+    flags = ["--tp-size", 2, "--speculative-algorithm", "EAGLE3", "--in-turn"]
     ((title, report),) = launches(gpu_check(*flags)).items()
-    assert title.endswith(f"{ranks} ranks")
+    assert title.endswith("2 ranks")
     assert_whole(report)
     assert "in turn" in report
 

@@ -22,6 +22,14 @@ def windowed(tmp_path_factory):
     return fleet.Models(target, draft, "--speculative-algorithm", algorithm, "--skip-server-warmup")
 
 
+@pytest.fixture(scope="module")
+def plain_answer(windowed):
+    """On this model even a plain server differs from transformers."""
+    with fleet.Models(windowed.target, windowed.draft).start() as plain:
+        (reply,) = plain.generate([[5, 6, 7]], greedy(8))
+    return reply["output_ids"]
+
+
 def findings(server):
     return server.probe("status")["self_check"].split("; ")
 
@@ -135,17 +143,17 @@ def test_it_sees_wrong_keys_of_a_sparse_indexer(tmp_path):
         (["--context-length", 56], False),
         (["--chunked-prefill-size", -1, "--max-prefill-tokens", 32], False),
         (["--chunked-prefill-size", 8], True),
-        (["--max-total-tokens", 72], True),
+        (["--max-total-tokens", 72, "--swa-full-tokens-ratio", 1], True),  # the smaller pool counts
         (["--context-length", 68], True),
         (["--disable-radix-cache", "--max-running-requests", 1], True),
     ],
     ids=str,
 )
-def test_the_long_prompt_never_ends_a_launch(windowed, flags, fits):
+def test_the_long_prompt_never_ends_a_launch(windowed, plain_answer, flags, fits):
     with windowed.start("chain", *flags, sound=fits) as server:
         if not fits:
             (finding,) = findings(server)
             assert finding.startswith("partial: did not check text beyond the sliding window")
             assert "the self-check did not check text beyond" in server.log
         (reply,) = server.generate([[5, 6, 7]], greedy(8))
-        windowed.assert_greedy([5, 6, 7], reply["output_ids"])
+        assert reply["output_ids"] == plain_answer
