@@ -23,7 +23,7 @@ COMMANDS = {
         "specdial.tools.simulation.command",
         "try auto and fixed thresholds on cost models of GPUs",
     ),
-    "drift": ("specdial.patching.drift", "say whether specdial fits an SGLang version"),
+    "drift": ("specdial.patching.drift", "say which features work on which SGLang"),
     "refresh-patches": ("specdial_dev.patching.refresh", "regenerate the patches, in a clone"),
 }
 

@@ -8,13 +8,10 @@ A server starts in four phases. The last three are in releases/startup.py.
 4. `self_check` proves each kind of step, before the first request.
 """
 
-from pathlib import Path
 from typing import Any
 
 from specdial.errors import check_all
-from specdial.patching.patcher import require_applied
-from specdial.patching.tree import Tree
-from specdial.releases import adapters
+from specdial.releases import adapters, gate
 from specdial.runtime.requests import accept_rates, opt_out, scoring
 from specdial.runtime.requests.streams import token_by_token
 from specdial.wrapping import on_import, replace, wrap
@@ -39,12 +36,10 @@ def translate(release: str, server_args: Any) -> None:
 
 def configure(release: str, server_args: Any) -> None:
     """While the server's arguments are resolved, if any of ours is set."""
-    import sglang
-
     from specdial.releases.common.drafts import require_sound
     from specdial.releases.common.launch import require_release
 
-    require_applied(Tree(Path(sglang.__file__).parent), release)
+    gate.check_tree(release)
     launch = adapters.launch(release)
     args, target = launch.with_target(server_args)
     check_all(
@@ -66,13 +61,17 @@ def recount(meta_info: dict[str, Any]) -> None:
 
 def review(release: str, server_args: Any) -> None:
     """Once the arguments are resolved, if the switch is in use: SGLang turns things on late."""
-    adapters.launch(release).review(server_args)
+    launch = adapters.launch(release)
+    gate.refuse_launch(*launch.with_target(server_args))
+    launch.review(server_args)
 
 
 def receive(manager: Any) -> None:
     """In each tokenizer manager, if the switch is in use."""
     from specdial.releases.common.launch import has_room_beyond_context
 
+    gate.check_tree()
+    gate.refuse_requests(manager)
     wrap(manager, "generate_request", opt_out.generate)
     wrap(manager, "generate_request", scoring.generate)
     if has_room_beyond_context(manager.model_config):  # so a request gets a plain server's context
@@ -88,4 +87,5 @@ def prepare(release: str, scheduler: Any) -> Any:
     """In each scheduler, before its workers exist. Call `attach()` on the result once they do."""
     from specdial.releases.startup import Attachment
 
+    gate.check_tree(release)
     return Attachment(release, scheduler)

@@ -16,7 +16,7 @@ from specdial.cli import main
 from specdial.patching import transaction
 from specdial.patching.tree import RECORD
 from support import RELEASE, REPO
-from support.trees import INSTALLED, PATCHED, SERIES, commit, contents, git, pristine
+from support.trees import INSTALLED, PATCHED, SERIES, commit, contents, git, nightly, pristine
 
 SCHEDULER = "srt/managers/scheduler.py"
 
@@ -72,7 +72,8 @@ def test_revert_gives_back_the_bytes_of_the_published_wheel(tree):
 def test_git_applies_the_series_to_the_same_result(tree, patch, tmp_path_factory):
     other = pristine(tmp_path_factory.mktemp("other"))
     git(other.parent, "init")
-    git(other.parent, "apply", *(str(SERIES.folder / name) for name in SERIES.patches))
+    (other.parent / "all.patch").write_text("".join(SERIES.patches.values()))
+    git(other.parent, "apply", "all.patch")
     patch()
     assert contents(other) == {
         path: data for path, data in contents(tree).items() if path != RECORD
@@ -128,12 +129,6 @@ def symbolic_link(tree):
     (tree / SCHEDULER).symlink_to(tree / "elsewhere.py")
 
 
-def another_release(tree):
-    for path in SERIES.fingerprints:
-        if "managers" in path or "speculative" in path:
-            (tree / path).write_bytes((tree / path).read_bytes() + b"\nNEW = 1\n")
-
-
 @pytest.mark.parametrize(
     ("change", "words"),
     [
@@ -144,7 +139,7 @@ def another_release(tree):
         ),
         (lambda tree: (tree / "srt/managers").chmod(0o555), ["srt/managers is read-only"]),
         (symbolic_link, [SCHEDULER, "symbolic link"]),
-        (another_release, ["not a release that specdial supports", "srt/managers/", RELEASE]),
+        (nightly, ["not a release that specdial supports", "srt/managers/", f"install {RELEASE}"]),
         (lambda tree: (tree / RECORD).write_text("{"), [RECORD, "Delete it"]),
         (lambda tree: (tree / RECORD).write_text('{"format": 99}'), ["Upgrade specdial"]),
     ],

@@ -11,10 +11,10 @@ import support
 from specdial.cli import main
 from specdial.errors import SpecdialError
 from specdial.patching.patcher import require_applied
-from specdial.patching.series import Series, fingerprint, shipped
+from specdial.patching.series import ROOT, Series, fingerprint
 from specdial.patching.tree import RECORD, Tree
-from support import RELEASE
-from support.trees import PATCHED, SERIES, contents, pristine
+from support import HAS_V1, NEWEST, OLDEST, RELEASE
+from support.trees import PATCHED, SERIES, contents, nightly, pristine
 
 SCHEDULER = "srt/managers/scheduler.py"
 # A record of format 1, as the first release of specdial writes it, for a patch that none has now.
@@ -36,11 +36,6 @@ def edit(tree):
         text = text.replace("\nimport logging\n", "\nimport logging\nimport this_is_mine\n")
         (tree / path).write_text(f"# Ours, with specdial on top.\n{text}\nMINE = 1")
     (tree / "srt/all_reduce_utils.py").write_text("SIZES = {12: {2: 64 << 20}}\n")
-
-
-def nightly(tree):
-    for path in SERIES.fingerprints:
-        (tree / path).write_bytes((tree / path).read_bytes() + b"\nNEW = 1\n")
 
 
 def test_unrelated_edits_survive_apply_and_revert(tree, patch):
@@ -75,7 +70,9 @@ def test_an_older_specdials_patches_are_taken_out(tree, patch, flags):
 def patch_as_the_first_release_did(tree):
     listing = Path(support.__file__).with_name("first-release-hunks.json")
     hunks = {fingerprint(b"\n".join(hunk.after)): hunk for hunk in (*SERIES.hunks, *SERIES.retired)}
-    for digest in json.loads(listing.read_text())[RELEASE].split():
+    if RELEASE not in (digests := json.loads(listing.read_text())):
+        pytest.skip("the first release of specdial had no series for this one")
+    for digest in digests[RELEASE].split():
         assert digest in hunks, "a released hunk was changed: keep its old text in retired.diff"
         file = tree / hunks[digest].path
         file.write_bytes(hunks[digest].apply(file.read_bytes()))
@@ -133,7 +130,10 @@ def test_a_nightly_needs_allow_untested(tree, patch):
 @pytest.mark.parametrize(
     ("new", "complaint"),
     [
-        ("def run_batch(self, first,", "Scheduler.run_batch takes (self, first, "),
+        (
+            "def run_batch(self, first,",
+            "Scheduler.run_batch takes first where specdial passes batch",
+        ),
         ("def run_step(", "Scheduler.run_batch is gone"),
     ],
 )
@@ -145,7 +145,7 @@ def test_a_changed_hook_is_refused_by_name(tree, patch, capsys, new, complaint):
     assert complaint in patch("--allow-untested", status=1)
     assert contents(tree) == before
     assert main(["drift", str(tree)]) == 1
-    assert f"hook   {SCHEDULER}: {complaint}" in capsys.readouterr().out
+    assert f"core: {SCHEDULER}: {complaint}" in capsys.readouterr().out
 
 
 def test_drift_reads_a_wheel(tree, tmp_path, capsys):
@@ -157,7 +157,7 @@ def test_drift_reads_a_wheel(tree, tmp_path, capsys):
         f"| {RELEASE} | 0 of {len(SERIES.fingerprints)} | 0 | 0 | supported |"
         in capsys.readouterr().out
     )
-    other = next(series.release for series in shipped() if series.release != RELEASE)
+    other = NEWEST if HAS_V1 else OLDEST
     assert main(["drift", "--series", other, str(tmp_path / "sglang.whl")]) == 1
 
 
@@ -166,7 +166,7 @@ def test_refresh_regenerates_the_series_and_takes_in_a_new_edit(tree, patch, tmp
         pristine(tmp_path_factory.mktemp("released")),
         tmp_path_factory.mktemp("patches"),
     )
-    copy = shutil.copytree(SERIES.folder, root / SERIES.folder.name)
+    copy = shutil.copytree(ROOT, root, dirs_exist_ok=True) / SERIES.folder.name
     refresh = [
         "refresh-patches",
         RELEASE,

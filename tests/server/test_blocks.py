@@ -102,7 +102,7 @@ def test_a_request_that_opts_out_and_one_that_needs_a_verifys_result(tiny, serve
 
 
 def test_every_hook_is_listed(server):
-    assert server.probe("wrapped_functions") - trees.SERIES.hooks.keys() == set()
+    assert trees.unlisted(server.probe("wrapped_functions")) == set()
 
 
 def assert_serves_well(models, server, expected=None, rounding=1e-4, graphs=False, **options):

@@ -182,7 +182,7 @@ def test_logprobs_and_states_are_the_targets_in_both_modes(models, server):
 
 
 def test_every_hook_is_listed(server):
-    assert server.probe("wrapped_functions") - trees.SERIES.hooks.keys() == set()
+    assert trees.unlisted(server.probe("wrapped_functions")) == set()
 
 
 @pytest.mark.parametrize(

@@ -33,7 +33,7 @@ COMMANDS = {
     """,
     "simulate": "profile bench load trace arrivals rate-scale whole seeds noise plot",
     "drift": "table",
-    "refresh-patches": "pristine edited new hooks",
+    "refresh-patches": "pristine edited new",
 }
 FUNCTIONS = "get_status set_policy async_get_status async_set_policy"
 STATUS_FIELDS = """

@@ -36,7 +36,7 @@ def test_text_of_a_running_request_is_matched_on_resume(tiny, server):
 
 
 def test_every_hook_is_listed(server):
-    assert server.probe("wrapped_functions") - trees.SERIES.hooks.keys() == set()
+    assert trees.unlisted(server.probe("wrapped_functions")) == set()
 
 
 @pytest.mark.once

@@ -33,7 +33,7 @@ def test_with_our_flags_the_same_trace_sees_the_switch_and_every_hook_is_listed(
         assert {"releases", "runtime", "control"} < traced(server, THRESHOLD)[1]
         wrapped = server.probe("wrapped_functions")
     assert len(wrapped) > 5
-    assert wrapped - trees.SERIES.hooks.keys() == set()
+    assert trees.unlisted(wrapped) == set()
 
 
 @pytest.mark.skipif(RELEASE == "0.5.9", reason="this release has no --speculative-adaptive")

@@ -1,12 +1,14 @@
 """Copies of the installed SGLang to patch."""
 
+import functools
 import importlib.util
 import os
+import re
 import shutil
 import subprocess
 from pathlib import Path
 
-from specdial.patching import patcher
+from specdial.patching import diff, patcher
 from specdial.patching.series import for_release
 from specdial.patching.tree import RECORD, Tree
 from support import RELEASE
@@ -22,12 +24,43 @@ def pristine(folder, whole=False):
     if whole:
         shutil.copytree(INSTALLED, root)
     else:
-        hooked = (path for path, _ in SERIES.hooks)
-        for path in {*PATCHED, *SERIES.fingerprints, *hooked, "_version.py", RECORD}:
+        for path in {*PATCHED, *SERIES.fingerprints, *_surveyed(), "_version.py", RECORD}:
             (root / path).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(INSTALLED / path, root / path)
     patcher.plan_revert(Tree(root)).carry_out()
     return root
+
+
+@functools.cache
+def _surveyed():
+    files = patcher.plan_apply(Tree(INSTALLED)).fit.survey.files
+    return [path for path in files if (INSTALLED / path).exists()]
+
+
+def unlisted(wrapped):
+    """Of the functions that a server has wrapped, by file and name: those that are no need."""
+    listed = {name for need in SERIES.needs for name in need.names}
+    return {(path, name) for path, name in wrapped if name.rpartition(".")[2] not in listed}
+
+
+def rename(tree, old):
+    """As a release would: everywhere. A comment may keep the old name."""
+    for file in tree.rglob("*.py"):
+        if old in (text := file.read_text()):
+            file.write_text(re.sub(rf"\b{old}\b", f"{old}_2", text) + f"\n# It was called {old}.\n")
+
+
+def nightly(tree):
+    """A third of its core files differ from the release's."""
+    for path in list(SERIES.fingerprints)[::3]:
+        (tree / path).write_bytes((tree / path).read_bytes() + b"\nNEW = 1\n")
+
+
+def conflict_with(tree, patch):
+    hunk = diff.parse(SERIES.patches[patch])[-1]
+    block, file = b"\n".join(hunk.before), tree / hunk.path
+    file.write_bytes(file.read_bytes().replace(block, block.replace(b"\n", b"  # mine\n")))
+    return hunk.path
 
 
 def contents(folder):

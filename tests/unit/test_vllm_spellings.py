@@ -83,6 +83,6 @@ def test_a_refusal_names_the_cause(words, message):
 
 def test_every_releases_patch_looks_for_every_spelling():
     for series in shipped():
-        patch = (series.folder / "flags.patch").read_text()
+        patch = series.patches["flags.patch"]
         (line,) = re.findall(r"vllm_spellings = (.*)", patch)
         assert set(re.findall(r'"(.*?)"', line)) == {FLAG, *SYNONYMS}

@@ -1,9 +1,14 @@
 """One record for each supported release of SGLang. No torch, and no SGLang."""
 
+import re
 from dataclasses import dataclass
 
-from specdial.catalog import methods
+from specdial.catalog import features, methods
 from specdial.catalog.loaders import DEEPSEEK, EAGLE31_FLAGS, Loader
+
+
+def version_key(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version)]
 
 
 @dataclass(frozen=True)
@@ -11,6 +16,16 @@ class Release:
     version: str
     adapter: str  # a package in `releases`, named after the first release that it serves
     loader: Loader  # how it reads a draft's checkpoint
+    lacks: tuple[str, ...] = ()  # features, beside those of the methods that it does not switch
+
+    @property
+    def lacking(self) -> list[str]:
+        return [
+            name
+            for name, feature in features.FEATURES.items()
+            if name in self.lacks
+            or not all(self.switches(methods.named(each)) for each in feature.algorithms)
+        ]
 
     @property
     def drivers(self) -> dict[str, str]:
@@ -46,6 +61,7 @@ RELEASES = {
                 guesses_taps=False,
                 last_tap=(),
             ),
+            lacks=("replay-ssm", features.CUT_FILL),
         ),
         Release(
             "0.5.12.post1",
@@ -58,6 +74,7 @@ RELEASES = {
                 last_tap=("Gemma",),
                 graphs_fit_taps=False,
             ),
+            lacks=("replay-ssm", features.CUT_FILL),
         ),
         Release("0.5.23", "sglang_0_5_23", Loader("0.5.23")),
         Release(
@@ -68,3 +85,12 @@ RELEASES = {
     )
 }
 LOADERS = {version: release.loader for version, release in RELEASES.items()}
+
+
+def feature_table() -> list[tuple[str, str]]:
+    return features.table({version: each.lacking for version, each in RELEASES.items()})
+
+
+def releases_with(feature: str) -> str:
+    label = features.FEATURES[feature].label
+    return next(versions for labels, versions in feature_table() if label in labels.split("; "))

@@ -19,9 +19,7 @@ def installed() -> Loader:
             f"This Python has no SGLang. Run specdial beside it, or name one of "
             f"{', '.join(LOADERS)} with --release."
         ) from None
-    record = tree.record()
-    known = record and record.release in LOADERS
-    series = for_release(record.release) if record and known else patcher.nearest(tree.read).series
+    series = for_release(patcher.release_of(tree))
     hunks = diff.parse(series.patches[PATCH])
     patched = all(hunk.is_applied(tree.read(hunk.path) or b"") for hunk in hunks)
     return replace(LOADERS[series.release], patched=patched)

@@ -1,11 +1,13 @@
-"""Patch SGLang for specdial: all of the series, or none of it."""
+"""Patch SGLang for specdial. A conflict costs only the feature that its patch is for."""
 
 import argparse
 import shlex
 import sys
 from pathlib import Path
 
+from specdial.catalog.features import FEATURES
 from specdial.patching import patcher, transaction
+from specdial.patching.fit import Fit
 from specdial.patching.tree import Tree, locate
 
 
@@ -38,8 +40,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--allow-untested",
         action="store_true",
-        help="on a nightly or another release, try the nearest series after checking every hook",
+        help="on a nightly, a fork or another release, use the nearest release's patches",
     )
+
+
+def describe(fit: Fit) -> list[str]:
+    """The features of a tree that is not quite a release."""
+    present = (feature.label for name, feature in FEATURES.items() if name not in fit.lacking)
+    lines = [f"Has: {'; '.join(present)}."]
+    lines += [f"Lacks: {FEATURES[name].label} ({why})." for name, why in fit.lacking.items()]
+    lines += [f"Warning: {each}. specdial cannot refuse that setting." for each in fit.warnings]
+    return [*lines, "Only names were compared. A server's self-check proves each kind of step."]
 
 
 def run(args: argparse.Namespace) -> int:
@@ -56,15 +67,17 @@ def run(args: argparse.Namespace) -> int:
         if not args.check:
             plan.carry_out(args.dry_run)
 
-    if plan.record is None:
+    if plan.fit is None:
         verb, done = "revert", "has no specdial patches"
     else:
-        verb, done = "patch", f"has the patches for SGLang {plan.record.release}"
-        done += " (untested on this tree)" * plan.record.untested
+        verb, done = "patch", f"has the patches for SGLang {plan.fit.series.release}"
+        done += " (untested on this tree)" * plan.fit.is_untested
     for path in plan.sources:
         print(f"would {verb} {path}" if args.dry_run else f"{verb}ed {path}")
     if not (args.dry_run and plan.sources):
         print(f"{tree.root} {done}.")
+    if plan.fit and (plan.fit.is_untested or plan.fit.lost):
+        print("\n".join(describe(plan.fit)))
     if not (args.source or args.revert or locate("specdial", args.python)):
         print(
             f"Warning: {args.python} cannot import specdial, so a server with its flags will not "

@@ -5,7 +5,8 @@ and a hunk must match exactly one place, so an edit elsewhere in the file can ne
 """
 
 import re
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
 from specdial.errors import SpecdialError
 
@@ -19,7 +20,7 @@ class ConflictError(SpecdialError):
 @dataclass(frozen=True)
 class Hunk:
     path: str  # relative to the sglang package
-    line: int  # in the released file; for messages only
+    line: int = field(compare=False)  # in the released file; for messages only
     before: tuple[bytes, ...]
     after: tuple[bytes, ...]
 
@@ -33,7 +34,9 @@ class Hunk:
         places = _find(content, self.before)
         if len(places) != 1:
             problem = "occur more than once" if places else "have been changed"
-            raise ConflictError(f"the lines that specdial patches near line {self.line} {problem}")
+            raise ConflictError(
+                f"{self.path}: the lines that specdial patches near line {self.line} {problem}"
+            )
         return _replace(content, places[0], self.before, self.after)
 
     def undo(self, content: bytes) -> bytes:
@@ -45,10 +48,23 @@ class Hunk:
     def left_traces(self, content: bytes) -> bool:
         """Every hunk adds a line that names specdial, which shows where one was edited."""
         marks = {line for line in self.after if b"specdial" in line}
-        return not marks.isdisjoint(content.splitlines())
+        return b"specdial" in content and not marks.isdisjoint(content.splitlines())
+
+
+def applied(patch: str, read: Callable[[str], bytes | None]) -> dict[str, bytes]:
+    """The files that a patch changes, as it leaves them."""
+    files: dict[str, bytes] = {}
+    for hunk in parse(patch):
+        content = files.get(hunk.path) or read(hunk.path)
+        if content is None:
+            raise ConflictError(f"{hunk.path} is gone")
+        files[hunk.path] = hunk.apply(content)
+    return files
 
 
 def _find(content: bytes, block: tuple[bytes, ...]) -> list[int]:
+    if max(block, key=len) not in content:  # most hunks that are tried are another release's
+        return []
     lines = content.splitlines()
     return [
         index

@@ -1,17 +1,15 @@
 """Works out which series a tree needs, and what its files must become."""
 
-import re
 from dataclasses import dataclass
 from functools import cache
 
+from specdial.catalog.supported import RELEASES
 from specdial.errors import SpecdialError
 from specdial.patching import diff, transaction
-from specdial.patching.series import Reader, Series, for_release, shipped
+from specdial.patching.fit import Fit, nearest, summary
+from specdial.patching.series import Series, for_release, shipped
+from specdial.patching.symbols import Reader
 from specdial.patching.tree import RECORD, Record, Tree
-
-# Of the fingerprinted files. Edits to each file that we patch touch up to a fifth of them, and a
-# new release changes more than half.
-EDITED_SHARE = 0.25
 
 
 @dataclass(frozen=True)
@@ -20,7 +18,7 @@ class Plan:
 
     tree: Tree
     changes: dict[str, bytes | None]
-    record: Record | None = None
+    fit: Fit | None = None  # None for a revert
 
     @property
     def sources(self) -> list[str]:
@@ -40,7 +38,7 @@ def unpatched(tree: Tree) -> dict[str, bytes]:
     recorded = [h for patch in record.patches.values() for h in diff.parse(patch)] if record else []
     # The shipped hunks are tried as well: a patched checkout may be cloned without its record.
     # The longest go first, since one release's hunk can be a part of another's.
-    others = [hunk for series in shipped() for hunk in (*series.hunks, *series.retired)]
+    others = dict.fromkeys(hunk for each in shipped() for hunk in (*each.hunks, *each.retired))
     hunks = [*recorded, *sorted(others, key=lambda hunk: -len(hunk.after))]
     files = {hunk.path: content for hunk in hunks if (content := tree.read(hunk.path)) is not None}
     hunks = [hunk for hunk in hunks if hunk.path in files]
@@ -61,91 +59,70 @@ def pristine_reader(tree: Tree) -> Reader:
     return lambda path: files.get(path) or tree.read(path)
 
 
-@dataclass(frozen=True)
-class Fit:
-    """How a series suits a tree without specdial's lines."""
-
-    series: Series
-    differing: list[str]  # core files that are not the release's
-    conflicts: list[str]
-    broken_hooks: list[str]
-    patched: dict[str, bytes]
-
-    @classmethod
-    def of(cls, series: Series, read: Reader) -> "Fit":
-        patched: dict[str, bytes] = {}
-        conflicts = []
-        for hunk in series.hunks:
-            try:
-                patched[hunk.path] = hunk.apply(patched.get(hunk.path) or read(hunk.path) or b"")
-            except diff.ConflictError as conflict:
-                conflicts.append(f"{hunk.path}: {conflict if read(hunk.path) else 'it is gone'}")
-        differing = series.differing_files(read)
-        return cls(series, differing, conflicts, series.broken_hooks(read), patched)
-
-    @property
-    def problems(self) -> list[str]:
-        return list(dict.fromkeys([*self.conflicts, *self.broken_hooks]))
-
-
-def nearest(read: Reader) -> Fit:
-    """The release that a tree is an edited copy of, or else the series that fits it best."""
-    closest = min(shipped(), key=lambda series: series.edited_share(read))
-    if closest.edited_share(read) <= EDITED_SHARE:
-        return Fit.of(closest, read)
-    fits = [Fit.of(series, read) for series in shipped()]
-    return min(fits, key=lambda fit: (len(fit.problems), fit.series.edited_share(read)))
-
-
 def plan_apply(tree: Tree, allow_untested: bool = False) -> Plan:
-    files = unpatched(tree)
-    read = cache(lambda path: files.get(path) or tree.read(path))
-    fit = nearest(read)
-    series = fit.series
-    # A version string never picks the series, but it can tell a small release from local edits.
-    is_release = re.fullmatch(r"[\d.]+(post\d+)?", tree.version) and tree.version != "0.0.0"
-    limit = 0 if is_release and tree.version != series.release else EDITED_SHARE
-    untested = series.edited_share(read) > limit
-    if untested and not allow_untested and _missing(series, tree):
-        supported = ", ".join(one.release for one in shipped())
+    files, earlier = unpatched(tree), tree.record()
+    fit = nearest(
+        cache(lambda path: files.get(path) or tree.read(path)), earlier and earlier.survey
+    )
+    release = fit.series.release
+    if fit.problems and fit.is_untested:
         raise SpecdialError(
-            f"{tree.root} (version {tree.version}) is not a release that specdial supports: "
-            f"{len(fit.differing)} of its core files differ from {series.release}, "
-            f"{fit.differing[0]} among them. Install one of {supported}, or run "
-            "`specdial apply-patches --allow-untested` to try the nearest series after checking "
-            "every hook. Nothing was changed."
+            f"specdial cannot work on SGLang {tree.version} in {tree.root} "
+            f"({summary(fit.problems)}).\n"
+            f"Install {release}, the nearest release on which it does. Nothing was changed."
         )
     if fit.problems:
-        way_out = "Install a supported release" if untested else "Undo those edits (git stash)"
         raise SpecdialError(
-            f"The patches for SGLang {series.release} do not fit {tree.root}:\n  "
+            f"The patches for SGLang {release} do not fit {tree.root}:\n  "
             + "\n  ".join(fit.problems)
-            + f"\n{way_out} or reinstall SGLang, then run the command again. Nothing was changed."
+            + "\nUndo those edits (git stash) or reinstall SGLang, then run the command again. "
+            "Nothing was changed."
         )
-    record = Record(series.release, untested, series.patches)
-    return Plan(tree, _changed(tree, {**files, **fit.patched, RECORD: record.encode()}), record)
+    if fit.is_untested and not allow_untested and _missing(fit, tree):
+        raise SpecdialError(
+            f"{tree.root} (version {tree.version}) is not a release that specdial supports: "
+            f"{len(fit.differing)} of its core files differ from {release}, "
+            f"{fit.differing[0]} among them.\nThe patches fit, so install {release}, or run "
+            "`specdial apply-patches --allow-untested`. Nothing was changed."
+        )
+    record = Record(release, fit.is_untested, fit.patches, fit.conflicts, fit.survey)
+    wanted = {**files, **fit.patched, RECORD: record.encode()}
+    return Plan(tree, _changed(tree, wanted), fit)
 
 
 def plan_revert(tree: Tree) -> Plan:
     return Plan(tree, _changed(tree, {**unpatched(tree), RECORD: None}))
 
 
-def require_applied(tree: Tree, release: str) -> None:
-    """Called at server start-up: SGLang may have been edited or pulled since it was patched."""
-    series = for_release(release)
-    problems = [f"{hunk.path} lacks a patch" for hunk in _missing(series, tree)]
-    if problems := list(dict.fromkeys(problems)) or series.broken_hooks(_without(series, tree)):
-        if (record := tree.record()) and record.patches != series.patches:
+def release_of(tree: Tree) -> str:
+    """The one whose series a tree has, or would get."""
+    record = tree.record()
+    if record and record.release in RELEASES:
+        return record.release
+    return nearest(pristine_reader(tree)).series.release
+
+
+def require_applied(tree: Tree, release: str) -> dict[str, str]:
+    """Called at server start-up: SGLang may have been edited or pulled since it was patched.
+
+    Returns why the tree lacks each feature that it does.
+    """
+    series, record = for_release(release), tree.record()
+    fit = Fit.of(series, _without(series, tree), record and record.survey)
+    left_out = (hunk for name in fit.conflicts for hunk in diff.parse(series.patches[name]))
+    edited = [hunk for hunk in left_out if hunk.left_traces(tree.read(hunk.path) or b"")]
+    problems = [f"{hunk.path} lacks a patch" for hunk in (*_missing(fit, tree), *edited)]
+    if problems := list(dict.fromkeys(problems)) or fit.problems:
+        if record and _hunks(record.patches) - set(series.hunks):
             problems = ["another version of specdial applied the patches"]
         raise SpecdialError(
             f"specdial will not run half-patched. In {tree.root}: {'; '.join(problems)}. "
             "Run `specdial apply-patches`."
         )
+    return fit.lacking
 
 
 def _without(series: Series, tree: Tree) -> Reader:
-    """A file that is as released but for the series needs no check of its hooks."""
-
     @cache
     def read(path: str) -> bytes | None:
         content = tree.read(path)
@@ -157,8 +134,13 @@ def _without(series: Series, tree: Tree) -> Reader:
     return read
 
 
-def _missing(series: Series, tree: Tree) -> list[diff.Hunk]:
-    return [hunk for hunk in series.hunks if not hunk.is_applied(tree.read(hunk.path) or b"")]
+def _hunks(patches: dict[str, str]) -> set[diff.Hunk]:
+    return {hunk for patch in patches.values() for hunk in diff.parse(patch)}
+
+
+def _missing(fit: Fit, tree: Tree) -> list[diff.Hunk]:
+    hunks = (hunk for patch in fit.patches.values() for hunk in diff.parse(patch))
+    return [hunk for hunk in hunks if not hunk.is_applied(tree.read(hunk.path) or b"")]
 
 
 def _changed(tree: Tree, wanted: dict[str, bytes | None]) -> dict[str, bytes | None]:

@@ -1,20 +1,16 @@
 """The patch series that ship with specdial, one for each supported release."""
 
+import email
 import hashlib
-import re
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 
+from specdial.catalog.features import CORE
+from specdial.catalog.supported import RELEASES, version_key
 from specdial.errors import SpecdialError
-from specdial.patching import diff
-from specdial.patching.signatures import names_in, signature
-
-Reader = Callable[[str], bytes | None]  # a file of the sglang package, or None if it is absent
-
-# In `hooks`: what marks a name that any class of its file may define, and a file's fingerprint.
-ANY_OWNER, RELEASED = ".", "="
+from specdial.patching import diff, needs
+from specdial.patching.symbols import Reader
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel carries the patches inside the package; a clone has them at its top level.
@@ -25,8 +21,14 @@ def fingerprint(content: bytes) -> str:
     return hashlib.sha256(content.replace(b"\r\n", b"\n")).hexdigest()[:12]
 
 
-def version_key(release: str) -> list[int]:
-    return [int(number) for number in re.findall(r"\d+", release)]
+def feature_of(patch: str) -> str:
+    return email.message_from_string(patch).get("Feature", CORE)
+
+
+@cache
+def needs_of(adapter: str) -> list[needs.Need]:
+    files = (ROOT / "needs" / f"{name}.txt" for name in ("common", adapter))
+    return [need for file in files for need in needs.parse(file.read_text(encoding="utf-8-sig"))]
 
 
 @dataclass(frozen=True)
@@ -42,9 +44,18 @@ class Series:
         return [line.strip() for line in lines if line.strip() and not line.startswith("#")]
 
     @cached_property
+    def files(self) -> dict[str, Path]:
+        """Each patch's, by name. A line such as ../sglang-1.0.1/NAME borrows another series'."""
+        return {Path(line).name: (self.folder / line).resolve() for line in self._lines("series")}
+
+    @cached_property
     def patches(self) -> dict[str, str]:
-        names = self._lines("series")
-        return {name: (self.folder / name).read_text(encoding="utf-8-sig") for name in names}
+        return {name: self.text_of(file) for name, file in self.files.items()}
+
+    def text_of(self, file: Path) -> str:
+        """A patch passes its release to `specdial.hooks`, so a borrowed one gets this release."""
+        owner = Series(file.parent).release
+        return file.read_text(encoding="utf-8-sig").replace(f'"{owner}"', f'"{self.release}"')
 
     @cached_property
     def hunks(self) -> list[diff.Hunk]:
@@ -57,14 +68,11 @@ class Series:
         return [hunk for file in files for hunk in diff.parse(file.read_text(encoding="utf-8-sig"))]
 
     @cached_property
-    def hooks(self) -> dict[tuple[str, str], str]:
-        """The signature that the adapter expects, by file and name."""
-        return {key: rest for key, rest in self._hook_lines.items() if key[1] != RELEASED}
-
-    @cached_property
-    def _hook_lines(self) -> dict[tuple[str, str], str]:
-        fields = (line.split(maxsplit=2) for line in self._lines("hooks"))
-        return {(path, name): "".join(rest) for path, name, *rest in fields}
+    def needs(self) -> list[needs.Need]:
+        """Of the features that this release has."""
+        release = RELEASES[self.release]
+        every, lacking = needs_of(release.adapter), release.lacking
+        return [each for each in every if each.is_for(self.release) and each.feature not in lacking]
 
     @cached_property
     def fingerprints(self) -> dict[str, str]:
@@ -76,32 +84,6 @@ class Series:
 
     def edited_share(self, read: Reader) -> float:
         return len(self.differing_files(read)) / len(self.fingerprints)
-
-    def broken_hooks(self, read: Reader) -> list[str]:
-        # Parsing every hooked file would take seconds, at each start of a server.
-        as_released = {
-            path
-            for (path, name), digest in self._hook_lines.items()
-            if name == RELEASED and fingerprint(read(path) or b"") == digest
-        }
-        broken = []
-        for (path, name), expected in self.hooks.items():
-            if path in as_released:
-                continue
-            found = find_hook(read(path), name)
-            if found is None:
-                broken.append(f"{path}: {name.removeprefix(ANY_OWNER)} is gone")
-            elif expected and found != expected:
-                broken.append(f"{path}: {name} takes {found}, not {expected}")
-        return list(dict.fromkeys(broken))
-
-
-def find_hook(source: bytes | None, name: str) -> str | None:
-    """The signature of a name as `hooks` gives it: "" if it has none, and None if it is gone."""
-    if not name.startswith(ANY_OWNER):
-        return signature(source, name)
-    names, bare = names_in(source or b""), name.removeprefix(ANY_OWNER)
-    return "" if bare in names.defined or bare in names.imported else None
 
 
 def shipped() -> list[Series]:

@@ -4,10 +4,12 @@ import json
 import re
 import subprocess
 import sys
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from specdial.errors import SpecdialError
+from specdial.patching.needs import Survey
+from specdial.patching.symbols import Reader
 
 RECORD, RECORD_FORMAT = ".specdial.json", 1
 
@@ -34,6 +36,13 @@ def locate(package: str, python: str) -> Path | None:
     return Path(found[1]).parent if found else None
 
 
+def version_of(read: Reader) -> str:
+    """What a tree calls itself. Checkouts often have none, or a stale one."""
+    text = (read("_version.py") or b"").decode(errors="replace")
+    found = re.search(r"""^__version__ = .*?['"](.+?)['"]""", text, re.MULTILINE)
+    return found[1] if found else "unknown"
+
+
 @dataclass(frozen=True)
 class Record:
     """Holds the patches themselves, so that any later specdial can take them out again."""
@@ -41,6 +50,9 @@ class Record:
     release: str
     untested: bool
     patches: dict[str, str]
+    # The first records have neither of these.
+    left_out: dict[str, str] = field(default_factory=dict)  # patches, with their conflicts
+    survey: Survey | None = None
 
     def encode(self) -> bytes:
         return json.dumps({"format": RECORD_FORMAT, **asdict(self)}, indent=1).encode() + b"\n"
@@ -82,10 +94,7 @@ class Tree:
 
     @property
     def version(self) -> str:
-        """What the tree calls itself. Checkouts often have none, or a stale one."""
-        text = (self.read("_version.py") or b"").decode(errors="replace")
-        found = re.search(r"""^__version__ = .*?['"](.+?)['"]""", text, re.MULTILINE)
-        return found[1] if found else "unknown"
+        return version_of(self.read)
 
     def record(self) -> Record | None:
         content = self.read(RECORD)
@@ -94,7 +103,9 @@ class Tree:
         try:
             fields = json.loads(content)
             if fields["format"] <= RECORD_FORMAT:
-                return Record(fields["release"], fields["untested"], dict(fields["patches"]))
+                survey = Survey(**fields["survey"]) if fields.get("survey") else None
+                patches, left_out = dict(fields["patches"]), dict(fields.get("left_out", {}))
+                return Record(fields["release"], fields["untested"], patches, left_out, survey)
         except (ValueError, KeyError, TypeError, RecursionError) as error:
             raise SpecdialError(
                 f"{self.root / RECORD} is damaged. Delete it and run the command again."

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from sglang.srt.model_executor.forward_batch_info import ForwardMode
 
 import specdial
-from specdial.catalog import methods
+from specdial.catalog import features, methods
 from specdial.catalog.supported import RELEASES
 from specdial.control.auto import Learner, Planner
 from specdial.control.settings import STOCK_DEPTH
@@ -48,7 +48,7 @@ class Attachment:
         self.budget = GraphBudget(self.preview)
         verify_buffers.fit(self.budget.widest)
         self.records = Records(self.preview.args, self.budget.widest)
-        if not self.release.since("1.0.1"):
+        if not (self.release.since("1.0.1") or features.WINDOWS in features.lacking):
             windows.mend_flashinfer()
         self.counters = Counters()
         self.wiring = adapters.wiring(release)(scheduler, self.budget, self.counters)
@@ -95,7 +95,8 @@ class Attachment:
         self.loop.install()
         self.records.attach(scheduler)
         live.install(scheduler)
-        route_updates(scheduler, self.release, live.together)
+        if features.WEIGHT_UPDATES not in features.lacking:  # or else their routes refuse
+            route_updates(scheduler, self.release, live.together)
         if switch.logs:
             self._announce()
 

@@ -1,73 +1,63 @@
-"""Regenerate a release's series, hook signatures and fingerprints from an edited tree."""
+"""Regenerate a release's series and fingerprints from an edited tree."""
 
 import argparse
+import contextlib
 import difflib
 from pathlib import Path
 
+from specdial.catalog.supported import version_key
 from specdial.errors import SpecdialError
 from specdial.patching import diff
-from specdial.patching.patcher import pristine_reader
 from specdial.patching.series import ROOT, Series, fingerprint
 from specdial.patching.tree import Tree
-from specdial_dev.patching import hook_list
 
 # What tells one release from another: the scheduler, the workers and what they run on.
 CORE = ("managers", "speculative", "model_executor", "mem_cache", "sampling")
-NEW_PATCH = "Description: SAY WHAT THIS PATCH IS FOR\nForwarded: no\n\n"
+NEW_PATCH = "Description: SAY WHAT THIS PATCH IS FOR\nFeature: core\nForwarded: no\n\n"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("release", nargs="?", help="for example 1.0.1")
-    parser.add_argument("--pristine", type=Path, help="the release, unpacked")
-    parser.add_argument("--edited", type=Path, help="a copy with every patch in it")
+    parser.add_argument("release", help="for example 1.0.1")
+    parser.add_argument("--pristine", type=Path, required=True, help="the release, unpacked")
+    parser.add_argument("--edited", type=Path, required=True, help="a copy with every patch in it")
     parser.add_argument("--new", metavar="NAME.patch", help="takes files that no patch has yet")
-    parser.add_argument(
-        "--hooks",
-        type=Path,
-        nargs="+",
-        metavar="TREE",
-        help="regenerate only `hooks`, for the release that each tree holds, patched or not",
-    )
     parser.add_argument("--patches", type=Path, default=ROOT, help="the folder of all series")
 
 
 def run(args: argparse.Namespace) -> int:
-    if args.hooks:
-        if args.release or args.pristine or args.edited or args.new:
-            raise SpecdialError("--hooks takes only trees. Leave the release and the rest out.")
-        for folder in args.hooks:
-            _refresh_hooks(Tree.of_source(folder), args.patches)
-        return 0
-    if not (args.release and args.pristine and args.edited):
-        raise SpecdialError("Give a release with --pristine and --edited, or give --hooks TREE.")
-    series = Series(args.patches / f"sglang-{args.release}")
+    series = Series(args.patches.resolve() / f"sglang-{args.release}")
     if not series.folder.is_dir():
-        raise SpecdialError(f"{series.folder} does not exist. Copy the nearest series there first.")
+        raise SpecdialError(f"{series.folder} does not exist. Create it, with a `series` file.")
     pristine, edited = Tree.of_source(args.pristine), Tree.of_source(args.edited)
     patches = _patches(series, pristine, edited, args.new)
-    files = {
-        **patches,
-        "series": "".join(f"{name}\n" for name in patches),
-        "hooks": hook_list.generate(series, pristine.root, pristine.read),
-        "fingerprints": _fingerprints(pristine),
-    }
-    for name in series.patches.keys() - patches.keys():
-        (series.folder / name).unlink()
-    for name, text in files.items():
+    lines, files = [], {"fingerprints": _fingerprints(pristine)}
+    for name, text in patches.items():
+        if lender := lender_of(series, name, text, pristine):
+            lines.append(f"../{lender.parent.name}/{name}\n")
+        else:
+            lines.append(f"{name}\n")
+            files[name] = text
+    for file in series.folder.glob("*.patch"):
+        if file.name not in files:
+            file.unlink()
+    for name, text in {**files, "series": "".join(lines)}.items():
         (series.folder / name).write_text(text, encoding="utf-8")
     print(f"Wrote {len(patches)} patches to {series.folder}.")
     return 0
 
 
-def _refresh_hooks(tree: Tree, patches: Path) -> None:
-    read = pristine_reader(tree)
-    candidates = map(Series, sorted(patches.glob("sglang-*")))
-    series = next((one for one in candidates if not one.differing_files(read)), None)
-    if series is None:
-        raise SpecdialError(f"{tree.root} is no release that has a series. Give an unedited one.")
-    file = series.folder / "hooks"
-    file.write_text(hook_list.generate(series, tree.root, read), encoding="utf-8")
-    print(f"Wrote {file}.")
+def lender_of(series: Series, name: str, text: str, pristine: Tree) -> Path | None:
+    """A file that makes the same edits here: the one that is borrowed now, or a later series'."""
+    folders = sorted(series.folder.parent.glob("sglang-*"), key=lambda each: version_key(each.name))
+    files = [folder / name for folder in reversed(folders[folders.index(series.folder) + 1 :])]
+    if name in series.files and series.files[name].parent != series.folder:
+        files.insert(0, series.files[name])
+    wanted = diff.applied(text, pristine.read)
+    for file in filter(Path.exists, files):
+        with contextlib.suppress(diff.ConflictError):
+            if diff.applied(series.text_of(file), pristine.read) == wanted:
+                return file
+    return None
 
 
 def _patches(series: Series, pristine: Tree, edited: Tree, new: str | None) -> dict[str, str]:

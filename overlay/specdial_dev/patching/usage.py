@@ -1,96 +1,82 @@
-"""Finds in the overlay's source every name that may be SGLang's.
-
-Most of SGLang's objects arrive untyped, so this errs on the side of too many names.
-"""
+"""Finds where the overlay's source uses a name that may be SGLang's."""
 
 import ast
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterator
 from pathlib import Path
-
-from specdial.catalog.supported import RELEASES
+from typing import NamedTuple
 
 OVERLAY = Path(__file__).resolve().parents[2] / "specdial"
 # What handles SGLang's objects on every release.
 SHARED = (
-    "catalog/methods.py",
+    "hooks.py",
     "releases/*.py",
     "releases/common/**/*.py",
     "runtime/**/*.py",
-    "control/switch.py",
     "cpu/backend.py",
-    "tools/gpucheck/audit.py",
-    "../specdial_dev/cpu/wiring.py",
 )
+WRAPPERS, SETTERS = ("wrap", "wrap_everywhere"), ("replace", "swapped")
+# The overlay's names for SGLang's chief objects, which arrive untyped. Their attributes count too.
+OBJECTS = {
+    "args",
+    "server_args",
+    "scheduler",
+    "worker",
+    "drafter",
+    "runner",
+    "batch",
+    "req",
+    "result",
+}
 
 
-@dataclass
-class Usage:
-    imports: set[tuple[str, str]] = field(default_factory=set)  # a module, and a name from it
-    modules: set[str] = field(default_factory=set)  # imported whole, or named in a string
-    attributes: set[str] = field(default_factory=set)
-    words: set[str] = field(default_factory=set)  # keywords of calls, and strings
-
-    @property
-    def names(self) -> set[str]:
-        return self.attributes | self.words
-
-    def mentions(self, name: str) -> bool:
-        return name in self.names or any(name == imported for _, imported in self.imports)
+class Use(NamedTuple):
+    name: str
+    line: int
+    module: str | None = None  # of SGLang's, if the name is imported from it
+    is_sglangs: bool = False  # for certain, even if the overlay has a namesake
+    at_import: bool = False  # whether the file cannot be imported without it
 
 
-def files_for(release: str) -> list[Path]:
-    """A release that has no adapter yet may get any of them."""
-    records = [RELEASES[release]] if release in RELEASES else RELEASES.values()
-    adapters = {record.adapter for record in records}
-    globs = [*SHARED, *(f"releases/{adapter}/**/*.py" for adapter in adapters)]
+def files_for(adapter: str) -> list[Path]:
+    globs = [*SHARED, f"releases/{adapter}/**/*.py"]
     return sorted({file for glob in globs for file in OVERLAY.glob(glob)})
 
 
-def scan(files: Iterable[Path]) -> Usage:
-    usage = Usage()
-    for file in files:
-        nodes = list(ast.walk(ast.parse(file.read_bytes())))
-        foreign = _note_imports(nodes, usage)
-        for node in nodes:
-            _note_names(node, foreign, usage)
-    return usage
-
-
-def _note_imports(nodes: list[ast.AST], usage: Usage) -> set[str]:
-    """Returns the names that stand for other libraries, such as `torch`."""
-    foreign = set()
-    for node in nodes:
+def scan(file: Path) -> Iterator[Use]:
+    tree = ast.parse(file.read_bytes())
+    packages = {}  # by the name that an import binds
+    for node in ast.walk(tree):
         if isinstance(node, ast.Import):
-            for alias in node.names:
-                if _package(alias.name) == "sglang":
-                    usage.modules.add(alias.name)
-                elif _package(alias.name) != "specdial":
-                    foreign.add(alias.asname or _package(alias.name))
-        elif isinstance(node, ast.ImportFrom) and _package(node.module or "") == "sglang":
-            usage.imports.update((str(node.module), alias.name) for alias in node.names)
-    return foreign
+            packages.update({each.asname or each.name: _package(each.name) for each in node.names})
+        elif isinstance(node, ast.ImportFrom):
+            package = _package(node.module or "")
+            packages.update({each.asname or each.name: package for each in node.names})
+            for each in node.names if package == "sglang" else ():
+                yield Use(each.name, node.lineno, node.module, True, node in tree.body)
+    for node in ast.walk(tree):
+        for owner, name, how in _reached(node):
+            parts = ast.unparse(owner).split(".")
+            if packages.get(parts[0], "specdial") not in ("sglang", "specdial") or parts == [
+                "self"
+            ]:
+                continue
+            if how in WRAPPERS or (len(parts) == 1 and packages.get(parts[0]) == "sglang"):
+                yield Use(name, owner.lineno, is_sglangs=True)
+            elif how in SETTERS or parts[-1] in OBJECTS:
+                yield Use(name, owner.lineno)
 
 
-def _note_names(node: ast.AST, foreign: set[str], usage: Usage) -> None:
+def _reached(node: ast.AST) -> Iterator[tuple[ast.expr, str, str | None]]:
+    """An object, a name on it, and the function of ours that changes it."""
     match node:
-        case ast.Attribute(value=ast.Name(id="self")):
-            pass
-        case ast.Attribute() if _root(node) not in foreign:
-            usage.attributes.add(node.attr)
-        case ast.Call():  # as in `swapped(module, NAME=...)`, or a dataclass's fields
-            usage.words.update(keyword.arg for keyword in node.keywords if keyword.arg)
-        case ast.Constant(value=str(text)) if text.isidentifier():  # for `wrap` and `getattr`
-            usage.words.add(text)
-        case ast.Constant(value=str(text)) if text.startswith("sglang."):  # for `on_import`
-            usage.modules.add(text)
+        case ast.Attribute():
+            yield node.value, node.attr, None
+        case ast.Call(func=ast.Name(id=called), args=[owner, ast.Constant(value=str(name)), *_]):
+            if called in WRAPPERS:
+                yield owner, name, called
+        case ast.Call(func=ast.Name(id=called), args=[owner]) if called in SETTERS:
+            yield from ((owner, each.arg, called) for each in node.keywords if each.arg)
 
 
 def _package(module: str) -> str:
     return module.partition(".")[0]
-
-
-def _root(node: ast.expr) -> str | None:
-    while isinstance(node, ast.Attribute):
-        node = node.value
-    return node.id if isinstance(node, ast.Name) else None

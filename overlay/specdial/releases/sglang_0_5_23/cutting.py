@@ -11,6 +11,7 @@ from sglang.srt.layers.logits_processor import LogitsProcessorOutput
 from sglang.srt.layers.radix_attention import RadixAttention
 from sglang.srt.model_executor.forward_context import get_attn_backend
 
+from specdial.catalog import features
 from specdial.runtime.upkeep.forward_fill import join_side_streams, stopping_after
 from specdial.wrapping import swapped
 
@@ -23,6 +24,8 @@ class Uncut(Exception):
 
 def why_not(model: Any) -> str | None:
     """Whatever follows the first attention must keep nothing between steps."""
+    if reason := features.lacking.get(features.CUT_FILL):
+        return features.explain(features.CUT_FILL, reason)
     modules = list(model.modules())
     if len({each.layer_id for each in modules if isinstance(each, RadixAttention)}) != 1:
         return "the draft does not have exactly one layer of attention"

@@ -14,7 +14,7 @@ from sglang.srt.model_executor.runner.eager_runner import EagerRunner
 from sglang.srt.runtime_context import get_context, get_exec, get_parallel, get_schedule, get_spec
 from sglang.srt.speculative import eagle_worker_v2
 
-from specdial.catalog import methods
+from specdial.catalog import features, methods
 from specdial.control.switch import Counters
 from specdial.errors import SpecdialError
 from specdial.releases.common import lookup_flags, reserve
@@ -59,7 +59,8 @@ class Wiring:
         if self.preview.target.model_is_mrope:
             wrap(ForwardBatch, "_compute_mrope_positions_decode", mrope_by_offsets)
         self.sizes.scratch_rows = self._size_scratch()
-        recurrent.commit_after_every_verify()
+        if features.HYBRID not in features.lacking:
+            recurrent.commit_after_every_verify()
         if get_exec().mamba.enable_linear_replayssm_spec:
             recurrent.keep_room_in_rings(budget.widest)
         # As under SGLang's adaptive mode: this Qwen index cannot be shared between runtime states.

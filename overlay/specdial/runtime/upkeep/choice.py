@@ -2,10 +2,11 @@
 
 import enum
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from specdial.catalog import features
 from specdial.catalog.methods import CATCH_UP, FILL, KEPT_WARM, Method
 from specdial.errors import SpecdialError
 from specdial.runtime.upkeep import coverage
@@ -48,6 +49,11 @@ class Facts:
     canary: bool = False
     draft_pool: str = coverage.POOLS[0]  # the name of its class, which only a server knows
     verifier: Verifier | None = None  # None for a worker that can decode
+    lacking: Mapping[str, str] = field(default_factory=lambda: dict(features.lacking))
+
+    def why_without(self, feature: str) -> str | None:
+        reason = self.lacking.get(feature)
+        return reason and features.explain(feature, reason)
 
 
 class Extend(enum.Enum):
@@ -94,6 +100,8 @@ def wanted_off_step() -> str:
 def _why_not_by_rows(facts: Facts) -> str | None:
     if facts.shards_slots:
         return SHARDED
+    if reason := facts.why_without(features.FILL):
+        return reason
     return coverage.why_not_by_rows(facts.draft, facts.draft_backends, facts.draft_pool)
 
 
@@ -106,6 +114,8 @@ def _why_kept_warm(facts: Facts) -> str | None:
             return "the draft has more than one layer"
         if facts.verifier is None:  # only the later worker's extend can be cut short
             reason = _why_not_by_rows(facts)
+        elif _why_not_by_rows(facts):
+            reason = facts.why_without(features.CUT_FILL)
     elif facts.method.upkeep == CATCH_UP:
         reason = coverage.why_no_catch_up(facts, facts.draft, facts.target)
         if not reason and facts.draft_pool not in coverage.POOLS:
@@ -122,6 +132,8 @@ def why_verify(facts: Facts) -> str | None:
     worker = facts.verifier
     if worker is None:
         return None
+    if reason := facts.why_without(features.DECODE):
+        return reason
     causes = {
         f"{VARIABLE} asks for it": worker.wanted == VERIFY,
         f"{facts.method.label} has no decode step in this worker": not facts.method.decodes_off,

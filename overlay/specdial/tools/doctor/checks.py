@@ -56,6 +56,7 @@ def new_report() -> dict[str, Any]:
     )
     report.update(format=REPORT_FORMAT, max_running_requests=None, costs_while_off=[], refused=[])
     report.update(unchecked=[], draft_findings=[], differences=[], off_step=None, gpu=None)
+    report.update(lacks={})
     return report
 
 
@@ -112,13 +113,13 @@ def _check_tree(report: dict[str, Any]) -> None:
     tree = Tree(root)
     report.update(sglang=str(tree.root), version=tree.version, patches="do not fit")
     plan = patcher.plan_apply(tree)
-    assert plan.record is not None
-    report["release"] = plan.record.release
+    assert plan.fit is not None
+    report.update(release=plan.fit.series.release, lacks=plan.fit.lacking)
     if plan.sources:
         some = patcher.plan_revert(tree).sources
         report["patches"] = "partly applied, or out of date" if some else "not applied"
         raise SpecdialError(f"The patches are {report['patches']}. Run `specdial apply-patches`.")
-    report["patches"] = "applied, untested on this tree" if plan.record.untested else "applied"
+    report["patches"] = "applied, untested on this tree" if plan.fit.is_untested else "applied"
 
 
 def _choose_gpu(report: dict[str, Any], name: str | None, device: str | None) -> None:

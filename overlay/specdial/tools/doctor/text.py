@@ -5,6 +5,8 @@ from typing import Any
 
 from specdial import tables
 from specdial.catalog import methods
+from specdial.catalog.features import FEATURES
+from specdial.catalog.supported import feature_table
 from specdial.control.settings import THRESHOLD, flag
 
 VERDICTS = {
@@ -41,6 +43,10 @@ def of(report: dict[str, Any], with_flags: bool) -> str:
         series = f" (for SGLang {report['release']})" if report["release"] else ""
         rows += [("SGLang", "{version} in {sglang}".format(**report))]
         rows += [("Patches", report["patches"] + series)]
+    if not with_flags:
+        lacks = [f"{FEATURES[name].label} ({why})" for name, why in report["lacks"].items()]
+        rows += _listed("By release", [f"{where}: {labels}" for labels, where in feature_table()])
+        rows += _listed("Not here", lacks)
     if gpu := report["gpu"]:
         size = f"{gpu['mebibytes'] / 1024:.0f} GiB"
         rows += [("GPU", f"{gpu['name']} with {size}, {GPU_SOURCES[gpu['source']]}")]
