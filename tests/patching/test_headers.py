@@ -59,9 +59,10 @@ def test_no_release_of_the_same_adapter_is_left_without_a_fix(series, name):
     first, end = version_key(header["Broken-In"] or "0"), version_key(header["Fixed-In"] or "99")
     kin = (s for s in SHIPPED if RELEASES[s.release].adapter == RELEASES[series.release].adapter)
     affected = (each for each in kin if first <= version_key(each.release) < end)
-    lines = [added_lines(hunk) for hunk in diff.parse(series.patches[name])]
+    lines = {line for hunk in diff.parse(series.patches[name]) for line in added_lines(hunk)}
     for each in affected:  # A file belongs to one patch, so the lines may be in another there.
-        assert name in each.patches or any(added_lines(h) in lines for h in each.hunks), each.release
+        elsewhere = any(lines.intersection(added_lines(hunk)) for hunk in each.hunks)
+        assert name in each.patches or elsewhere, each.release
 
 
 def test_a_patch_that_a_later_series_has_is_borrowed(tree):

@@ -3,7 +3,7 @@
 import hashlib
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from specdial.catalog.supported import version_key
 from specdial.errors import SpecdialError
@@ -79,11 +79,15 @@ def parse(text: str) -> Iterator[Need]:
         owner = _OWNER.match(line)
         if not (section and owner) or _NAME.sub("", line[owner.end() :]).strip():
             raise SpecdialError(f"This is no need of a feature: {line}. Reinstall specdial.")
-        for name in list(_NAME.finditer(line, owner.end())) or [None]:
-            names = tuple(name[1].split("|")) if name else ()
-            call = tuple(name[2].replace(",", " ").split()) if name and name[2] is not None else None
-            for feature in section[1].split(","):
-                yield Need(feature, owner[1], owner[2] or "", names, call, section[2], section[3])
+        for feature in section[1].split(","):
+            need = Need(feature, owner[1], owner[2] or "", (), None, section[2], section[3])
+            named = [_named(need, name) for name in _NAME.finditer(line, owner.end())]
+            yield from named or [need]
+
+
+def _named(need: Need, name: re.Match[str]) -> Need:
+    call = None if name[2] is None else tuple(name[2].replace(",", " ").split())
+    return replace(need, names=tuple(name[1].split("|")), call=call)
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Works out which series a tree needs, and what its files must become."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
 
@@ -62,7 +63,7 @@ def pristine_reader(tree: Tree) -> Reader:
 def plan_apply(tree: Tree, allow_untested: bool = False) -> Plan:
     files, earlier = unpatched(tree), tree.record()
     fit = nearest(
-        cache(lambda path: files.get(path) or tree.read(path)), earlier and earlier.survey
+        cache(lambda path: files.get(path) or tree.read(path)), earlier.survey if earlier else None
     )
     release = fit.series.release
     if fit.problems and fit.is_untested:
@@ -108,7 +109,7 @@ def require_applied(tree: Tree, release: str) -> dict[str, str]:
     Returns why the tree lacks each feature that it does.
     """
     series, record = for_release(release), tree.record()
-    fit = Fit.of(series, _without(series, tree), record and record.survey)
+    fit = Fit.of(series, _without(series, tree), record.survey if record else None)
     left_out = (hunk for name in fit.conflicts for hunk in diff.parse(series.patches[name]))
     edited = [hunk for hunk in left_out if hunk.left_traces(tree.read(hunk.path) or b"")]
     problems = [f"{hunk.path} lacks a patch" for hunk in (*_missing(fit, tree), *edited)]
@@ -143,5 +144,5 @@ def _missing(fit: Fit, tree: Tree) -> list[diff.Hunk]:
     return [hunk for hunk in hunks if not hunk.is_applied(tree.read(hunk.path) or b"")]
 
 
-def _changed(tree: Tree, wanted: dict[str, bytes | None]) -> dict[str, bytes | None]:
+def _changed(tree: Tree, wanted: Mapping[str, bytes | None]) -> dict[str, bytes | None]:
     return {path: content for path, content in wanted.items() if content != tree.read(path)}

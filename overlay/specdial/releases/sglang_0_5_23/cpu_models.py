@@ -1,5 +1,7 @@
 """Gives the CPU back end the layers of hybrid and sparse models."""
 
+import functools
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -81,10 +83,18 @@ def _capture_assistant(stock: Any, drafter: Any) -> None:
         stock(drafter)
 
 
+def _as_if_on_cuda(module: Any, stock: Any, *args: Any, **kwargs: Any) -> None:
+    with swapped(module, get_platform=lambda: SimpleNamespace(is_cuda=True)):
+        stock(*args, **kwargs)
+
+
 def _install_recurrent() -> None:
     @on_import("sglang.srt.arg_groups.mamba_hook")
     def _(module: Any) -> None:
-        replace(module, _platform_supports_mamba_cache_extra_buffer=lambda: True)
+        if hasattr(module, "_platform_supports_mamba_cache_extra_buffer"):
+            replace(module, _platform_supports_mamba_cache_extra_buffer=lambda: True)
+        else:  # Before 0.5.22 it asks for the platform.
+            wrap(module, "validate_mamba_extra_buffer", functools.partial(_as_if_on_cuda, module))
 
     @on_import(f"{LAYERS}.linear.kernels.gdn_triton")
     def _(module: Any) -> None:

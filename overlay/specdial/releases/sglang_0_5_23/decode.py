@@ -21,6 +21,7 @@ from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 from torch import Tensor
 
 from specdial.releases.sglang_0_5_23.draft import Draft
+from specdial.releases.sglang_0_5_23.names import edits_logits
 from specdial.releases.sglang_0_5_23.recurrent import RecurrentStates
 from specdial.runtime.upkeep.choice import DECODE, Extend
 from specdial.wrapping import swapped
@@ -45,14 +46,9 @@ def can_decode(worker: Any, draft: Draft) -> bool:
 
 def is_ordinary(batch: Any) -> bool:
     """Whether the scheduler needs nothing of a step but its tokens."""
-    info = batch.sampling_info
     if batch.return_logprob or batch.has_grammar or batch.return_hidden_states:
         return False
-    if info.sampling_mask_batch_indices is not None:
-        return False
-    if facts := getattr(info, "facts", None):
-        return not facts.edits_logits
-    return not (info.has_custom_logit_processor or info.has_watermark_candidates)
+    return not edits_logits(batch.sampling_info)
 
 
 def committed_already(*args: Any, **kwargs: Any) -> None:

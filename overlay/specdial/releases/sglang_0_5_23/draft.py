@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import itertools
-from collections.abc import Iterator
 from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
@@ -28,7 +27,6 @@ from sglang.srt.runtime_context import (
     get_spec,
 )
 from sglang.srt.speculative import eagle_draft_extend_cuda_graph_runner as extend_graphs
-from sglang.srt.speculative import eagle_worker_v2
 from sglang.srt.speculative.eagle_info import EagleDraftExtendInput, EagleDraftInput
 from sglang.srt.speculative.eagle_utils import (
     _eagle_prefill_tail_tokens,
@@ -38,22 +36,15 @@ from torch import Tensor
 
 from specdial.control.switch import Counters
 from specdial.releases.common.workers import count_passes
-from specdial.releases.sglang_0_5_23 import cutting
+from specdial.releases.sglang_0_5_23 import cutting, names
 from specdial.releases.sglang_0_5_23.facts import compresses
+from specdial.releases.sglang_0_5_23.names import shards_slots
 from specdial.runtime.requests.declining import on_device
 from specdial.runtime.upkeep import coverage, parking
 from specdial.runtime.upkeep.choice import Extend, Facts, Verifier, choose, wanted_off_step
 from specdial.runtime.upkeep.forward_fill import own_features
 from specdial.runtime.upkeep.ways import CutExtending, DraftUpkeep, KeepingWarm
 from specdial.wrapping import swapped
-
-# Later releases enter the draft's scope themselves while they build a state.
-_HAS_SCOPE = hasattr(eagle_worker_v2, "draft_model_scope")
-
-
-def shards_slots(runner: Any) -> bool:
-    ids = getattr(runner, "runner_ids", None) or runner.kv_index_translator
-    return bool(ids.is_translating or get_parallel().attn_dcp_size > 1)
 
 
 def verifier(worker: Any) -> Verifier:
@@ -130,7 +121,7 @@ class Draft(parking.BaseDraft):
             state.draft_probs = self.no_probabilities(len(reqs), vocabulary)
         if self.worker.seed_dsa_topk_from_draft_extend:
             state.dsa_topk_indices = self.table.new_full((1, 1), -1).expand(
-                len(reqs), self.worker.dsa_seed_topk_width
+                len(reqs), names.seed_width(self.worker)
             )
         return super().park(reqs, state, features)
 
@@ -161,16 +152,8 @@ class Draft(parking.BaseDraft):
     def _store(self, layer: Any, slots: Tensor, k: Tensor, v: Tensor) -> None:
         self.runner.token_to_kv_pool.set_kv_buffer(layer, KVWriteLoc(slots), k, v)
 
-    @contextlib.contextmanager
-    def context(self) -> Iterator[None]:
-        scopes = ["speculative_moe_backend_context", "speculative_moe_a2a_backend_context"]
-        with (
-            eagle_worker_v2.draft_tp_context(self.worker.parallel_layout),
-            contextlib.ExitStack() as stack,
-        ):
-            for name in ["draft_model_scope"] if _HAS_SCOPE else scopes:
-                stack.enter_context(getattr(eagle_worker_v2, name)())
-            yield
+    def context(self) -> contextlib.AbstractContextManager[None]:
+        return names.draft_scope(self.worker)
 
     def after_decode(self, batch: Any, result: Any) -> None:
         """The draft's side of a decode step, which SGLang has not put in the draft's scope."""
@@ -291,4 +274,4 @@ class Draft(parking.BaseDraft):
         runner.forward(forward_batch)
 
     def build_context(self) -> Any:
-        return contextlib.nullcontext() if _HAS_SCOPE else self.context()
+        return contextlib.nullcontext() if names.HAS_SCOPE else self.context()

@@ -11,7 +11,7 @@ from torch import Tensor
 from specdial.control.modes import Lookups
 from specdial.control.switch import OPT_OUT, Counters
 from specdial.releases.sglang_0_5_23.depths import BaseDepths, GraphSizes
-from specdial.releases.sglang_0_5_23.sampling import HAS_PIPELINE
+from specdial.releases.sglang_0_5_23.names import HAS_PIPELINE
 from specdial.runtime.base import NO_STEP, Batch, Forward, Result, Site, Step, Upkeep
 from specdial.runtime.lookup.proposer import Lookup
 from specdial.runtime.requests.sampling import OWN_SEED

@@ -10,6 +10,7 @@ from sglang.srt.runtime_context import get_spec
 from specdial.releases.common.lookup_flags import is_alone
 from specdial.releases.common.rehearsal import BaseRehearsal
 from specdial.releases.sglang_0_5_23.driver import BaseDriver
+from specdial.releases.sglang_0_5_23.names import set_chunk
 from specdial.runtime.lookup.proposer import Lookup
 from specdial.runtime.selfcheck.script import Text
 from specdial.wrapping import swapped
@@ -21,15 +22,15 @@ class Rehearsal(BaseRehearsal):
         req = Req(name, "", array("q", prompt), params, vocab_size=vocabulary)
         req.logprob_start_len = -1
         req.init_next_round_input(self.scheduler.tree_cache)
-        req.extend_end = len(prompt)
+        self.cut(req, 0, len(prompt))
         return req
 
     def cut(self, req: Any, start: int, end: int) -> None:
-        req.prefix_len, req.extend_end = start, end
+        set_chunk(req, start, end, self.scheduler.req_to_token_pool.req_to_token)
 
     def prefill_batch(self, reqs: list[Any], chunked: Any = None) -> Any:
         scheduler = self.scheduler
-        if not hasattr(scheduler, "sampling_params_pool"):  # 0.5.23
+        if not hasattr(scheduler, "sampling_params_pool"):  # before 1.0.1
             return self.new_batch(
                 reqs, chunked_req=chunked, enable_overlap=scheduler.enable_overlap
             )

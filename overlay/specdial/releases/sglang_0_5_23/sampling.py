@@ -2,20 +2,17 @@
 
 import contextlib
 import functools
-import importlib.util
 from collections.abc import Iterator
 from typing import Any
 
 from sglang.srt.layers.logits_processor import LogitsProcessorOutput
-from sglang.srt.speculative import eagle_utils, eagle_worker_common
+from sglang.srt.speculative import eagle_worker_common
 from torch import Tensor
 
+from specdial.releases.sglang_0_5_23.names import HAS_PIPELINE, accepting_kernels
 from specdial.runtime.base import Batch, Request, Sampling
 from specdial.runtime.requests.declining import keep_roots, on_device
 from specdial.wrapping import replace, swapped, wrap
-
-# From 1.0.1 verify applies penalties and logit processors exactly, at every node.
-HAS_PIPELINE = importlib.util.find_spec("sglang.srt.sampling.sampling_pipeline") is not None
 
 
 def attach(scheduler: Any, chain: bool, width: int) -> Sampling:
@@ -23,12 +20,7 @@ def attach(scheduler: Any, chain: bool, width: int) -> Sampling:
         return PipelineSampling(scheduler)
     from specdial.releases.common.sampling import KernelSampling
 
-    names = (
-        "verify_tree_greedy_func",
-        "tree_speculative_sampling_target_only",
-        "chain_speculative_sampling_triton",
-    )
-    sampling = KernelSampling(scheduler, chain, width, {eagle_utils: names})
+    sampling = KernelSampling(scheduler, chain, width, accepting_kernels())
     sampling.counts_model_eos = True
     return sampling
 

@@ -9,8 +9,7 @@ from typing import Any
 
 from sglang.srt import runtime_context
 from sglang.srt.arg_groups.speculative_hook import _auto_choose_speculative_params
-from sglang.srt.distributed.device_communicators import triton_symm_mem_ag, vocab_gather
-from sglang.srt.distributed.device_communicators.pcie_ipc_ar import PcieIpcCommunicator
+from sglang.srt.distributed.device_communicators import triton_symm_mem_ag
 from sglang.srt.layers.logits_processor import LogitsProcessor
 from sglang.srt.runtime_context import get_exec, get_parallel, get_schedule, get_spec
 
@@ -51,7 +50,6 @@ def keep(server_args: Any, target: Any) -> None:
         return stock(*args, **kwargs)
 
     wrap_everywhere(triton_symm_mem_ag, "recommended_max_tokens", read)
-    wrap_everywhere(vocab_gather, "_default_symm_rows", read)
     wrap_everywhere(runtime_context, "pre_capture_activation_reserve_mb", read)
     wrap(LogitsProcessor, "__init__", read)
 
@@ -70,7 +68,14 @@ def keep(server_args: Any, target: Any) -> None:
         rows = max_rows and min(max_rows, max(stock_rows(), decoded))
         stock(communicator, hidden=hidden, max_rows=rows)
 
-    wrap(PcieIpcCommunicator, "prepare", reduce)
+    # The earlier releases lack these modules.
+    @on_import("sglang.srt.distributed.device_communicators.vocab_gather")
+    def gather(module: Any) -> None:
+        wrap_everywhere(module, "_default_symm_rows", read)
+
+    @on_import("sglang.srt.distributed.device_communicators.pcie_ipc_ar")
+    def over_pcie(module: Any) -> None:
+        wrap(module.PcieIpcCommunicator, "prepare", reduce)
 
     @on_import("sglang.srt.layers.attention.dsa.dsa_dcp_sharded")
     def sharded_indexer(module: Any) -> None:

@@ -21,7 +21,7 @@ from specdial.releases.common import lookup_flags, reserve
 from specdial.releases.common.budget import GraphBudget
 from specdial.releases.common.launch import read_settings
 from specdial.releases.common.workers import driver_builder
-from specdial.releases.sglang_0_5_23 import pool, recurrent, sampling, stock_limits
+from specdial.releases.sglang_0_5_23 import names, pool, recurrent, sampling, stock_limits
 from specdial.releases.sglang_0_5_23.bounds import mrope_by_offsets
 from specdial.releases.sglang_0_5_23.depths import GraphSizes
 from specdial.releases.sglang_0_5_23.driver import CaptureSite
@@ -64,7 +64,8 @@ class Wiring:
         if get_exec().mamba.enable_linear_replayssm_spec:
             recurrent.keep_room_in_rings(budget.widest)
         # As under SGLang's adaptive mode: this Qwen index cannot be shared between runtime states.
-        replace(eagle_worker_v2, _qsa_index_share_requested=lambda config: False)
+        if names.SHARES_QWEN_INDEX:
+            replace(eagle_worker_v2, _qsa_index_share_requested=lambda config: False)
         # SGLang may size the KV pool from what is left after this method.
         wrap(scheduler, "init_all_cuda_graphs", self._capture)
 
