@@ -10,7 +10,7 @@ from typing import NamedTuple
 from specdial.errors import SpecdialError
 
 CORE = "core"  # without it apply-patches refuses the tree
-HYBRID, WINDOWS, WEIGHT_UPDATES = "hybrid", "windows", "weight-updates"
+HYBRID, WINDOWS, WEIGHT_UPDATES, LOOKUP = "hybrid", "windows", "weight-updates", "lookup"
 DECODE, FILL, CUT_FILL = "decode", "fill", "cut-fill"  # without these a server is only slower
 
 
@@ -26,6 +26,7 @@ FEATURES = {
     "gemma": Feature("Gemma's MTP", ("FROZEN_KV_MTP",)),
     "dflash": Feature("DFlash", ("DFLASH",)),
     "dspark": Feature("DSpark", ("DSPARK",)),
+    LOOKUP: Feature("lookup"),
     "dp-attention": Feature("DP attention"),
     HYBRID: Feature("hybrid (Mamba) models"),
     "replay-ssm": Feature("--enable-linear-replayssm-spec"),
@@ -50,16 +51,16 @@ def explain(name: str, reason: str) -> str:
     return f"specdial does not support {FEATURES[name].label} on this SGLang ({reason})"
 
 
+def why_not(name: str) -> str | None:
+    """None if this SGLang has the feature."""
+    return explain(name, lacking[name]) if name in lacking else None
+
+
 def refusal(name: str) -> SpecdialError:
     return SpecdialError(
         f"{explain(name, lacking[name])}. Do without that, or install a release that "
         "`specdial drift` lists for it."
     )
-
-
-def require(name: str) -> None:
-    if name in lacking:
-        raise refusal(name)
 
 
 def table(lacks: Mapping[str, Collection[str]]) -> list[tuple[str, str]]:

@@ -61,7 +61,7 @@ RELEASES = {
                 guesses_taps=False,
                 last_tap=(),
             ),
-            lacks=("replay-ssm", features.CUT_FILL),
+            lacks=(features.LOOKUP, "replay-ssm", features.CUT_FILL),
         ),
         Release(
             "0.5.12.post1",
@@ -74,9 +74,9 @@ RELEASES = {
                 last_tap=("Gemma",),
                 graphs_fit_taps=False,
             ),
-            lacks=("replay-ssm", features.CUT_FILL),
+            lacks=(features.LOOKUP, "replay-ssm", features.CUT_FILL),
         ),
-        Release("0.5.23", "sglang_0_5_23", Loader("0.5.23")),
+        Release("0.5.23", "sglang_0_5_23", Loader("0.5.23"), lacks=(features.LOOKUP,)),
         Release(
             "1.0.1",
             "sglang_0_5_23",

@@ -24,8 +24,8 @@ class Uncut(Exception):
 
 def why_not(model: Any) -> str | None:
     """Whatever follows the first attention must keep nothing between steps."""
-    if reason := features.lacking.get(features.CUT_FILL):
-        return features.explain(features.CUT_FILL, reason)
+    if reason := features.why_not(features.CUT_FILL):
+        return reason
     modules = list(model.modules())
     if len({each.layer_id for each in modules if isinstance(each, RadixAttention)}) != 1:
         return "the draft does not have exactly one layer of attention"

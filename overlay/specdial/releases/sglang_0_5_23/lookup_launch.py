@@ -5,6 +5,7 @@ from typing import Any
 from sglang.srt.arg_groups.model_override_base import model_config_of, resolving_view
 from sglang.srt.arg_groups.overrides import declare_resolution
 
+from specdial.catalog import features
 from specdial.control.settings import LOOKUP, MAX_BATCH, OWN_DEPTH, STOCK_DEPTH, THRESHOLD, flag
 from specdial.errors import SpecdialError
 from specdial.releases.common import launch, lookup_flags
@@ -87,5 +88,6 @@ def review(server_args: Any, args: Any) -> None:
         return
     whole = (field for field in WHOLE_STEP_KERNELS if getattr(args, field, False))
     obstacle = next((f"{flag(field)} makes its own guesses" for field in whole), None)
+    obstacle = features.why_not(features.LOOKUP) or obstacle
     lookup = lookup_flags.resolved(args, launch.read_settings(args).auto, obstacle)
     declare_resolution(server_args, "specdial", **{LOOKUP: lookup})
