@@ -19,11 +19,14 @@ groups:
           summary: "{{ $labels.instance }} started without its self-check."
           description: Remove --speculative-skip-self-check, or read the reason in its log.
 
+      # Lookup alone has no draft to mend, and its trials accept little where nothing repeats.
       - alert: SpecdialLowAcceptLength
         expr: |
           1 + sum by (job, instance) (rate(sglang:specdial_accepted_tokens_total[10m]))
             / sum by (job, instance) (rate(sglang:specdial_verified_requests_total[10m])) < 1.1
           and sum by (job, instance) (rate(sglang:specdial_verified_requests_total[10m])) > 1
+          unless (sum by (job, instance) (rate(sglang:specdial_lookup_accepted_tokens_total[10m])) > 0)
+            >= sum by (job, instance) (rate(sglang:specdial_accepted_tokens_total[10m]))
         for: 15m
         labels:
           severity: warning

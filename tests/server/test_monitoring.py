@@ -46,7 +46,8 @@ def test_every_query_has_an_answer(tiny, tmp_path):
             status[name] - before[name] for name in ("accepted_tokens", "verified_requests")
         )
         # Prometheus extends a counter's increase to the window's edge, unless that passes 0.
-        assert [*panel("accepted").values()] == [pytest.approx(1 + accepted / verified, rel=0.3)]
+        assert [*panel("verified").values()] == [pytest.approx(1 + accepted / verified, rel=0.3)]
+        assert [*panel("lookup").values()] == [0]
         assert panel("by (reason)") == {"threshold": pytest.approx(1)}
         assert panel("by (setting)") == {str(THRESHOLD): 1}
         assert panel("by (result)") == {"passed": 1}

@@ -13,6 +13,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.once]  # it fetches Prometheus
 COUNTERS = {
     "verified_requests_total{}": 6000,
     "accepted_tokens_total{}": 9000,
+    "lookup_accepted_tokens_total{}": 100,
     "switches_total{}": 10,
     'steps_total{mode="speculative"}': 3000,
     'decode_seconds_total{depth="3",reason="auto"}': 40,
@@ -58,6 +59,8 @@ def test_each_alert_fires_on_its_fault_alone(tmp_path, pytestconfig):
     bad_rates = {k: v for fault in FAULTS.values() for k, v in fault.items() if k in COUNTERS}
     cases = [case(alert, fault, [alert]) for alert, fault in FAULTS.items()]
     cases += [case("sound", {}, []), case("nearly idle", bad_rates, [], traffic=0.005)]
+    no_draft = dict.fromkeys(["accepted_tokens_total{}", "lookup_accepted_tokens_total{}"], 300)
+    cases.append(case("lookup alone", no_draft, []))
     file = tmp_path / "cases.yml"
     file.write_text(json.dumps({"rule_files": [str(monitoring.RULES_FILE)], "tests": cases}))
     done = subprocess.run([promtool, "test", "rules", file], capture_output=True, text=True)

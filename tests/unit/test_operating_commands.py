@@ -108,9 +108,9 @@ def test_status_has_a_row_for_each_rank_of_each_replica(replica, command):
     code, out, err = command("status", one.url.removeprefix("http://"), f"{two.url}/v1/", one.url)
     assert (code, err) == (0, "")
     assert [" ".join(line.split()) for line in out.splitlines()[1:]] == [
-        f"{one.url} 0 8 depth 3 2.50 - 0.0 s - - batch of 2 is within the threshold of 8",
-        f"{two.url} 0 8 (resume 4) - - - 0.0 s - - no decode step yet",
-        f"{two.url} 1 8 (resume 4) off - - 0.0 s - - batch of 9 is above the threshold of 8",
+        f"{one.url} 0 8 depth 3 2.50 - - 0.0 s - - batch of 2 is within the threshold of 8",
+        f"{two.url} 0 8 (resume 4) - - - - 0.0 s - - no decode step yet",
+        f"{two.url} 1 8 (resume 4) off - - - 0.0 s - - batch of 9 is above the threshold of 8",
     ]
 
 
@@ -124,15 +124,23 @@ def test_status_shows_gain_time_saved_and_what_the_self_check_dropped(replica, c
     fields |= {"seconds_saved_over_plain": 1200, "seconds_saved_over_always_on": -2.5}
     server = replica(fixed=with_status(**fields))
     _, row, note = command("status", server.url)[1].splitlines()
-    assert " ".join(row.split()[2:]) == "auto depth 2 - 1.41x 2.5 h 20 min -2.5 s [b] [2J"
+    assert " ".join(row.split()[2:]) == "auto depth 2 - - 1.41x 2.5 h 20 min -2.5 s [b] [2J"
     assert note == f"{server.url}: self-check: dropped depth 3: why"
+
+
+def test_status_shows_lookups_share_of_the_accepted_tokens(replica, command):
+    fields = {"threshold": "auto", "depth": 15, "reason": "why", "lookup": True}
+    fields |= {"verified_requests": 10, "accepted_tokens": 40, "lookup_accepted_tokens": 30}
+    server = replica(fixed=with_status(**fields))
+    header, row = command("status", server.url)[1].splitlines()
+    assert (header.split()[4:6], row.split()[5:7]) == (["Accept", "Lookup"], ["5.00", "75%"])
 
 
 def test_an_idle_servers_last_step_is_shown_as_past(replica, command):
     fields = {"threshold": 8, "resume_threshold": 8, "depth": 3, "requests": 2, "reason": "why"}
     server = replica(fixed=with_status(**fields, idle=True, estimated_gain=1.5))
     row = " ".join(command("status", server.url)[1].splitlines()[1].split()[2:])
-    assert row == "8 idle - - - - - its last step was at depth 3: why"
+    assert row == "8 idle - - - - - - its last step was at depth 3: why"
 
 
 def test_status_says_when_autos_state_is_not_saved(replica, command):
@@ -144,7 +152,7 @@ def test_status_says_when_autos_state_is_not_saved(replica, command):
 def test_a_status_from_an_earlier_specdial_is_shown_as_far_as_it_goes(replica, command):
     server = replica(fixed=with_status(threshold=8, resume_threshold=8, depth=0, reason="why"))
     code, out, _ = command("status", server.url)
-    assert (code, out.splitlines()[1].split()[2:]) == (0, ["8", "off", *"-----", "why"])
+    assert (code, out.splitlines()[1].split()[2:]) == (0, ["8", "off", *"------", "why"])
 
 
 @pytest.mark.parametrize("name", [["status"], ["set", "4"]])

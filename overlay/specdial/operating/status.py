@@ -20,6 +20,7 @@ COLUMNS = (
     Column("Setting", "left"),
     Column("Mode", "left"),
     Column("Accept"),
+    Column("Lookup"),
     Column("Gain"),
     Column("Decoding"),
     Column("Saved: plain"),
@@ -59,6 +60,7 @@ def _duration(seconds: float | None) -> str | None:
 def _cells(status: Status) -> list[str | None]:
     depth, gain = _number(status, "depth"), _number(status, "estimated_gain")
     verified, accepted = _number(status, "verified_requests"), _number(status, "accepted_tokens")
+    looked_up = _number(status, "lookup_accepted_tokens") or 0
     mode: str | None = f"depth {depth}" if depth else "off"
     reason = one_line(status.get("reason"))
     if status.get("requests") == 0:  # The setting in force has had no step.
@@ -71,6 +73,7 @@ def _cells(status: Status) -> list[str | None]:
         one_line(values.describe(status)),
         mode,
         f"{1 + (accepted or 0) / verified:.2f}" if verified else None,
+        f"{looked_up / accepted:.0%}" if status.get("lookup") and accepted else None,
         None if gain is None else f"{gain:.2f}x",
         *(_duration(_number(status, field)) for field in ("decode_seconds", *SAVED)),
         reason,
