@@ -7,18 +7,21 @@ import sys
 
 import pytest
 
+from specdial.tools.doctor import text
 from specdial.tools.gpucheck import tiny as tiny_files
-from support import HAS_V1, RELEASE, fleet, trees
+from support import HAS_V1, RELEASE, fleet, since, trees
 
 THRESHOLD = "--speculative-disable-batch-threshold"
+NEEDS_LOOKUP = pytest.mark.skipif(not since("1.0.1"), reason="lookup needs 1.0.1")
 
 
 def test_it_agrees_with_the_server(tiny, worker, server):
     report, status = tiny.doctor(worker), server.status()
     assert report["refused"] == []
     assert (report["sglang"], report["patches"]) == (str(trees.INSTALLED), "applied")
-    for key in ("release", "worker", "draft_upkeep", "draft_upkeep_reason", "off_step"):
+    for key in ("release", "method", "worker", "draft_upkeep", "draft_upkeep_reason", "off_step"):
         assert report[key] == status[key]
+    assert report["lookup"]["on"] == status["lookup"]
     assert report["worker_reason"] in server.log
     loses_overlap = "overlap scheduling stays off" in report["costs_while_off"]
     assert loses_overlap == (fleet.worker_class(worker) == "EAGLEWorker")
@@ -32,6 +35,43 @@ def test_it_foresees_the_fallback(tiny):
     assert "copied elsewhere" in report["draft_upkeep_reason"]
     verifies = any("slower verify pass" in cost for cost in report["costs_while_off"])
     assert verifies == (report["off_step"] == "verify") == (not HAS_V1)
+
+
+@pytest.mark.parametrize(
+    ("worker", "threshold", "flags", "reason"),
+    [
+        ("chain", 8, [], "only auto turns it on"),
+        pytest.param("tree", "auto", [], "needs a chain", marks=pytest.mark.full),
+        pytest.param(
+            "chain",
+            "auto",
+            ["--speculative-lookup", "off"],
+            "--speculative-lookup is off",
+            marks=[pytest.mark.full, NEEDS_LOOKUP],
+        ),
+    ],
+)
+def test_it_says_why_lookup_is_off(tiny, worker, threshold, flags, reason):
+    report = tiny.doctor(worker, *flags, threshold=threshold)
+    assert (report["lookup"]["on"], report["lookup"]["table_bytes"]) == (False, 0)
+    assert (reason if since("1.0.1") else "needs SGLang 1.0.1") in text.of(report, True)
+
+
+@NEEDS_LOOKUP
+def test_it_shows_lookups_depths_and_table(tiny):
+    report = tiny.doctor("chain", threshold="auto")
+    lookup = report["lookup"]
+    assert (lookup["on"], lookup["reason"], lookup["wide_depths"]) == (True, None, [7, 15])
+    assert lookup["table_bytes"] >= 4 * lookup["requests"] * lookup["tokens"] > 0
+    assert re.search(r"to depth 7 or 15\s+its table takes [\d.]+ MiB", text.of(report, True))
+
+
+@NEEDS_LOOKUP
+def test_a_launch_with_no_method_is_lookup_alone_and_not_ngram(tiny):
+    report = tiny.doctor("lookup", threshold="auto")
+    assert (report["method"], report["lookup"]["on"]) == ("LOOKUP", True)
+    assert "lookup alone" in text.of(report, True)
+    assert not re.search("n-?gram", text.of(report, True), re.I)
 
 
 def test_a_kv_cache_of_another_type_keeps_the_fill(tiny):

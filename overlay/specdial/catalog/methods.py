@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 ENTRY_POINTS = "specdial.methods"
+LOOKUP_ALONE = "LOOKUP"  # The status names this method where a server has no draft.
 
 # The ways to keep a draft whole while off, by the names that the status gives them.
 FILL, CATCH_UP, KEPT_WARM, TRIE = "fill", "catch-up", "extend", "none"
@@ -19,7 +20,7 @@ WHILE_OFF = {
     FILL: "the draft does not run, and a cheap write keeps its KV cache complete",
     KEPT_WARM: "the draft runs on one token in every step, because {}",
     CATCH_UP: "the draft does not run, and reads the text that it missed later",
-    TRIE: "no n-grams are looked up",
+    TRIE: "nothing is looked up",
     SHARED: "the draft does not run, and has no KV cache of its own",
 }
 

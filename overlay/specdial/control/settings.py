@@ -24,6 +24,7 @@ LEAST_PLAIN_CAP = 2048  # the lowest limit on running requests that SGLang picks
 # Each of auto's depths costs a set of graphs, and deep neighbours differ little.
 AUTO_DEPTHS = (0, 1, 2, 3, 5, 8)
 OWN_DEPTH = 7  # auto's deepest, where the operator gave none; SGLang's adaptive mode goes as far
+LOOKUP_DEPTHS = (OWN_DEPTH, 15)  # that `auto` adds for lookup's guesses, beyond the draft's
 STOCK_DEPTH = 3  # SGLang's default for a chain
 LONGEST_SCHEDULE = 20_000  # characters, which hold an entry for each of 2,048 batch sizes
 EXAMPLE = "4:3,16:2,32:1 (depth 3 up to 4 requests, 2 up to 16, 1 up to 32, then off)"

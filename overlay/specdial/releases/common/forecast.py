@@ -16,7 +16,7 @@ from specdial.releases.common import dispatch, kv_forecast, launch, lookup_flags
 from specdial.releases.common.launch import Preview
 from specdial.runtime.graphs import fit as graph_fit
 from specdial.runtime.graphs.backend_memory import MIB
-from specdial.runtime.graphs.fit import Pool
+from specdial.runtime.graphs.fit import LONGEST_TEXT, TEXT_ROWS, Pool
 from specdial.runtime.graphs.memory import Estimate, Setup, estimate
 from specdial.runtime.graphs.plan import GraphPlan, Stock
 from specdial.runtime.upkeep.choice import Facts, choose
@@ -25,7 +25,6 @@ from specdial.runtime.upkeep.coverage import attention_ranks
 ASSUMED_GIB = 80  # of a device that does not say
 ASSUMED_WEIGHTS = 0.5  # of the memory for weights and KV cache, where a checkpoint does not say
 KEPT_ON_RELEASE = 1 << 30  # the most bytes that we take under the memory saver, which frees few
-TEXT_ROWS, LONGEST_TEXT = 256, 131072  # requests and tokens of lookup, which take 128 MiB
 KV_DTYPES = {
     "bf16": torch.bfloat16,
     "bfloat16": torch.bfloat16,

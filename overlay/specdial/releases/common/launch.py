@@ -325,14 +325,14 @@ class Preview:
     after_states: Callable[[float, int, bool], tuple[float, int]] | None = None
     own_range: bool = False  # whether `auto` chose the full depth
     lookup: bool = False  # whether it guesses from the requests' own text
+    why_no_lookup: Callable[[], str | None] = lambda: lookup_flags.TOO_EARLY
     wide_depths: Sequence[int] = ()  # beyond the draft's, for lookup's guesses
 
     @property
     def method_name(self) -> str:
         """As the status gives it. SGLang takes lookup alone for n-gram."""
-        return (
-            "LOOKUP" if lookup_flags.is_alone(self.args) else str(self.args.speculative_algorithm)
-        )
+        alone = lookup_flags.is_alone(self.args)
+        return methods.LOOKUP_ALONE if alone else str(self.args.speculative_algorithm)
 
     @property
     def widest(self) -> int:

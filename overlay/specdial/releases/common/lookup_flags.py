@@ -8,6 +8,7 @@ from specdial.errors import SpecdialError
 from specdial.quoting import shown
 
 ON, OFF = "on", "off"
+TOO_EARLY = "it needs SGLang 1.0.1"
 # YAML reads on and off as true and false.
 SPELLINGS = {ON: ON, "true": ON, OFF: OFF, "false": OFF}
 # Lookup alone runs in SGLang's worker for n-gram, on chains.
@@ -29,17 +30,21 @@ def is_alone(args: Any) -> bool:
     return asked(args) == ON and str(args.speculative_algorithm).upper() == "NGRAM"
 
 
-def resolved(args: Any, auto: bool, obstacle: str | None) -> str:
-    """Once SGLang has resolved the method. `obstacle` is one that only the adapter knows."""
+def why_off(args: Any, wish: str | None, auto: bool, obstacle: str | None) -> str | None:
+    """None if lookup is on. SGLang has resolved the method, and `obstacle` is the adapter's."""
     method = methods.named(args.speculative_algorithm)
     if not method.takes_lookup:
         obstacle = f"{method.label} cannot take guesses from lookup"
     elif not method.drafts_a_chain(args):
         obstacle = f"lookup needs a chain of guesses ({method.chain_flag})"
-    if asked(args) == ON and obstacle:
+    if wish == ON and obstacle:
         raise SpecdialError(f"{flag(LOOKUP)} cannot be on: {obstacle}. Change that, or remove it.")
-    by_default = auto and not obstacle and method.upkeep != methods.TRIE
-    return asked(args) or (ON if by_default else OFF)
+    if wish:
+        return None if wish == ON else f"{flag(LOOKUP)} is off"
+    if obstacle or (auto and method.upkeep != methods.TRIE):
+        return obstacle
+    usual = "n-gram has its own store" if auto else "only auto turns it on unasked"
+    return f"{usual}. Add {flag(LOOKUP)} on to have it"
 
 
 def needs_a_setting() -> SpecdialError:

@@ -233,6 +233,7 @@ def describe(server_args: Any) -> launch.Preview:
         stock_cap=stock_cap(server_args),
         own_range=_chose_range(server_args, args),
         lookup=lookup_flags.asked(args) == lookup_flags.ON,
+        why_no_lookup=functools.partial(lookup_launch.why_off, server_args, args),
         wide_depths=lookup_launch.wide_depths(server_args, args),
         verifier=_verifier(args, target),
         after_states=functools.partial(_after_states, server_args)

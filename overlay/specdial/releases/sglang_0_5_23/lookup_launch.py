@@ -6,13 +6,12 @@ from sglang.srt.arg_groups.model_override_base import model_config_of, resolving
 from sglang.srt.arg_groups.overrides import declare_resolution
 
 from specdial.catalog import features
-from specdial.control.settings import LOOKUP, MAX_BATCH, OWN_DEPTH, STOCK_DEPTH, THRESHOLD, flag
+from specdial.control.settings import LOOKUP, LOOKUP_DEPTHS, MAX_BATCH, STOCK_DEPTH, THRESHOLD, flag
 from specdial.errors import SpecdialError
 from specdial.releases.common import launch, lookup_flags
 from specdial.releases.sglang_0_5_23.widths import WHOLE_STEP_KERNELS, has_room_for_width, is_hybrid
 from specdial.runtime.upkeep.coverage import is_sparse
 
-LOOKUP_DEPTHS = (OWN_DEPTH, 15)  # that `auto` adds for lookup's guesses, beyond the draft's
 ALONE_DEPTH = 8  # of lookup alone under a threshold, as vLLM has it
 HYBRID_BATCH = 8  # requests that speculate by lookup alone. Each needs a state for every guess.
 MOST_PLAIN_CAP = 4096  # that SGLang picks without speculation
@@ -82,12 +81,20 @@ def wide_depths(server_args: Any, args: Any) -> list[int]:
     return sorted(depth for depth in depths if depth > args.speculative_num_steps)
 
 
-def review(server_args: Any, args: Any) -> None:
-    """Turns lookup on or off, once SGLang has resolved the method."""
+def why_off(server_args: Any, args: Any) -> str | None:
+    """None if lookup is on. `server_args` keeps what was given."""
     if not hasattr(args, LOOKUP):
-        return
+        return lookup_flags.TOO_EARLY
     whole = (field for field in WHOLE_STEP_KERNELS if getattr(args, field, False))
     obstacle = next((f"{flag(field)} makes its own guesses" for field in whole), None)
     obstacle = features.why_not(features.LOOKUP) or obstacle
-    lookup = lookup_flags.resolved(args, launch.read_settings(args).auto, obstacle)
-    declare_resolution(server_args, "specdial", **{LOOKUP: lookup})
+    is_on = lookup_flags.asked(args) == lookup_flags.ON
+    wish = lookup_flags.ON if is_on else lookup_flags.asked(server_args)
+    return lookup_flags.why_off(args, wish, launch.read_settings(args).auto, obstacle)
+
+
+def review(server_args: Any, args: Any) -> None:
+    """Turns lookup on or off, once SGLang has resolved the method."""
+    if hasattr(args, LOOKUP):
+        lookup = lookup_flags.OFF if why_off(server_args, args) else lookup_flags.ON
+        declare_resolution(server_args, "specdial", **{LOOKUP: lookup})

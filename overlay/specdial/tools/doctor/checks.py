@@ -28,7 +28,7 @@ REPORT_FORMAT = 1
 WEIGHTS = ("*.safetensors", "*.bin", "*.pt", "*.gguf")
 ASSUMED_GPU = "h100"
 DRAFT_MEMORY = "the draft's weights, KV cache and graphs stay in memory"
-SLOTS = "KV slots stay reserved for each request's draft tokens"
+SLOTS = "KV slots stay reserved for each request's guesses"
 # What each kind of upkeep costs while off.
 COSTS = {
     methods.FILL: ["every step also writes the draft's KV cache", DRAFT_MEMORY],
@@ -56,7 +56,7 @@ def new_report() -> dict[str, Any]:
     )
     report.update(format=REPORT_FORMAT, max_running_requests=None, costs_while_off=[], refused=[])
     report.update(unchecked=[], draft_findings=[], differences=[], off_step=None, gpu=None)
-    report.update(lacks={})
+    report.update(lacks={}, method=None, lookup=None)
     return report
 
 
@@ -224,7 +224,7 @@ def _check_preview(report: dict[str, Any], preview: Any) -> None:
     if preview.worker is None:
         return
     _check_draft(report, preview)
-    report.update(worker=preview.worker, worker_reason=preview.why)
+    report.update(method=preview.method_name, worker=preview.worker, worker_reason=preview.why)
     report["differences"] = differences(report["release"], args, uses_switch(args))
     if not uses_switch(args):
         return
@@ -234,7 +234,8 @@ def _check_preview(report: dict[str, Any], preview: Any) -> None:
     adapter = RELEASES[report["release"]].adapter
     require_known(preview.worker, facts.method.drivers.get(adapter, {}))
     choice = choose(facts)
-    costs = [*COSTS[choice.upkeep], SLOTS, *preview.costs]
+    upkeep_costs = [] if preview.method_name == methods.LOOKUP_ALONE else COSTS[choice.upkeep]
+    costs = [*upkeep_costs, SLOTS, *preview.costs]
     if choice.off_step == VERIFY:
         costs.append(f"every step is SGLang's slower verify pass, because {choice.off_step_reason}")
     if cost := forecast.graph_cost(preview):
@@ -247,7 +248,22 @@ def _check_preview(report: dict[str, Any], preview: Any) -> None:
         draft_upkeep_reason=choice.upkeep_reason,
         off_step=choice.off_step,
         costs_while_off=costs,
+        lookup=_lookup(preview, (cost or forecast.expected_cost(preview)).plan),
     )
+
+
+def _lookup(preview: Any, plan: Any) -> dict[str, Any]:
+    from specdial.runtime.graphs.memory import text_bytes
+
+    rows, columns = plan.texts
+    return {
+        "on": preview.lookup,
+        "reason": preview.why_no_lookup(),
+        "wide_depths": sorted(plan.wide & plan.widths.keys()),
+        "requests": rows,
+        "tokens": min(columns, preview.target.context_len),
+        "table_bytes": text_bytes(plan),
+    }
 
 
 def _graphs(cost: Any) -> dict[str, Any]:

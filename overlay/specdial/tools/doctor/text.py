@@ -22,7 +22,7 @@ GPU_SOURCES = {
 
 
 def _graph_rows(graphs: dict[str, Any]) -> list[tuple[str, str]]:
-    rows = [("Graphs", f"{graphs['count']} in all, the draft's included")]
+    rows = [("Graphs", f"{graphs['count']} in all")]
     for depth, sizes in graphs["batch_sizes"].items():
         name = "off" if depth == "0" else f"depth {depth}"
         rows += [("", f"{name}: {len(sizes)} batch sizes, up to {sizes[-1]} requests")]
@@ -31,6 +31,18 @@ def _graph_rows(graphs: dict[str, Any]) -> list[tuple[str, str]]:
     if graphs["kv_share"]:
         kept = f"it keeps {graphs['kv_share']:.1%}"
     return [*rows, ("KV cache", f"it loses about {graphs['kv_tokens']:,} tokens; {kept}")]
+
+
+def _lookup_rows(lookup: dict[str, Any]) -> list[tuple[str, str]]:
+    if not lookup["on"]:
+        return [("Lookup", f"off, because {lookup['reason']}")]
+    texts = ["on"]
+    if wide := " or ".join(map(str, lookup["wide_depths"])):
+        texts = [f"on, and auto may go beyond the draft to depth {wide}"]
+    if size := lookup["table_bytes"] / 2**20:
+        held = "{tokens:,} tokens for each of {requests:,} requests".format(**lookup)
+        texts.append(f"its table takes {size:,.1f} MiB on each rank, and holds {held}")
+    return _listed("Lookup", texts)
 
 
 def _listed(label: str, texts: list[str]) -> list[tuple[str, str]]:
@@ -54,7 +66,9 @@ def of(report: dict[str, Any], with_flags: bool) -> str:
         why = f", from {became['detected_from']}" if became["detected_from"] else ""
         rows += [("Method", became["method"] + why), ("As flags", shlex.join(became["flags"]))]
         rows += [("Warning", warning) for warning in became["warnings"]]
-    if report["worker"]:
+    if report["method"] == methods.LOOKUP_ALONE:  # Its worker's name would suggest n-gram.
+        rows += [("Guesses", "by lookup alone, with no draft")]
+    elif report["worker"]:
         rows += [("Worker", "{worker}, because {worker_reason}".format(**report))]
     if cap := report["max_running_requests"]:
         rows += [("Requests", f"at most {cap:,} at once")]
@@ -63,6 +77,7 @@ def of(report: dict[str, Any], with_flags: bool) -> str:
         rule = "schedule" if report["schedule"] else "threshold"
         rows += [(rule.title(), report[rule]), ("While off", upkeep)]
         rows += _listed("Costs while off", report["costs_while_off"])
+        rows += _lookup_rows(report["lookup"])
         rows += _graph_rows(report["graphs"]) if report["graphs"] else []
     elif with_flags and report["ok"]:
         rows += [("specdial", f"not in use; add {flag(THRESHOLD)}")]
