@@ -62,6 +62,19 @@ def test_each_variant_is_what_its_name_says(tiny, bench, tmp_path, capsys):
     assert ours == always > 1
 
 
+@pytest.mark.full
+@pytest.mark.skipif(not since("1.0.1"), reason="lookup needs 1.0.1")
+def test_a_launch_with_no_method_is_measured_with_lookup_alone(tiny, bench, capsys):
+    flags, _ = tiny.flags("lookup", threshold=2)
+    names = ["--variants", "plain", "always", "--parts", "sweep"]
+    status, result = bench(*flags, *names, "--tokens", 100, "--ignore-eos")
+    assert (status, result["variants"]["on"]["algorithm"]) == (0, "LOOKUP")
+    plain, on = (rows(result)["sweep", 4, name] for name in ("plain", "on"))
+    assert (plain["accept_length"], plain.get("lookup_share")) == (None, None)
+    assert (on["speculating"], on["lookup_share"]) == (1, 1)
+    assert "on over plain" in capsys.readouterr().out
+
+
 def test_a_running_server_gets_its_setting_back_after_a_signal(tiny, bench, monkeypatch, capsys):
     server, stock = tiny.shared("overlap"), rounds.Rounds.burst
 

@@ -59,6 +59,34 @@ def test_the_switching_variants_share_a_server_unless_one_would_be_changed():
     assert "--speculative-batch-schedule" not in made["auto"].flags
 
 
+@pytest.mark.parametrize("value", ["on", "off"])
+def test_only_the_variants_that_switch_get_the_lookup_flag(tmp_path, value):
+    (tmp_path / "a.yaml").write_text(f"speculative-lookup: {value}")
+    for given in (["--speculative-lookup", value], ["--config", f"{tmp_path}/a.yaml"]):
+        made = launches([*EAGLE, *given], variants.NAMES)
+        lines = {name: " ".join(launch.flags) for name, launch in made.items()}
+        ours = {name for name, line in lines.items() if f"--speculative-lookup {value}" in line}
+        assert ours == {"auto", "threshold", "off", "on"}
+        assert not any("lookup" in lines[name] for name in lines.keys() - ours)
+
+
+def test_a_threshold_does_not_get_lookup_from_sharing_autos_server():
+    def servers(*more):
+        return len(variants.plan(flags.parse([*EAGLE, *more]), ["auto", "threshold"], 8, []))
+
+    assert (servers(), servers("--speculative-lookup", "on")) == (2, 1)
+
+
+@pytest.mark.parametrize("given", [[], [flags.CONFIG, '{"method": "suffix"}']])
+def test_a_launch_with_no_draft_compares_plain_with_lookup_alone(given):
+    notes = []
+    made = launches(["--model-path", "M", *given], variants.STARTED, notes)
+    assert made.keys() == {"plain", "control", "auto", "threshold", "on"}
+    assert "speculative" not in " ".join(made["plain"].flags)
+    assert made["on"].variants["on"] == variants.live(Settings(64))
+    assert "stands in for always" in notes[0]
+
+
 def test_auto_can_pick_its_own_shape_beside_variants_that_keep_the_given_one():
     planned = variants.plan(flags.parse(EAGLE), ["auto", "off", "always"], 8, [], False, True)
     shaped = {name: flags.STEPS in each.flags for each in planned for name in each.variants}
@@ -173,7 +201,8 @@ def test_prompt_files_take_turns():
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["--model-path", "M"], "no speculation to compare"),
+        (["--model-path", "M", "--speculative-lookup", "off"], "no speculation to compare"),
+        (["--model-path", "M", flags.DRAFT, "D"], "no speculation to compare"),
         (EAGLE[2:], "--model-path"),
         ([*EAGLE, "--speculative-disable-batch-threshold", "-1"], "whole number"),
         ([*EAGLE, "--trace", "8", "2"], "quiet load and then a larger"),

@@ -11,6 +11,7 @@ from specdial.catalog import methods
 from specdial.control.config_file import typed_schedule
 from specdial.control.settings import (
     FIELDS,
+    LOOKUP,
     SCHEDULE,
     STATE,
     THRESHOLD,
@@ -21,7 +22,9 @@ from specdial.control.settings import (
 from specdial.errors import SpecdialError
 from specdial.files import documents, read_text
 from specdial.numbers import whole_number
+from specdial.releases.common import lookup_flags
 from specdial.vllm_config import keys, load, source, spellings
+from specdial.vllm_config.method import SUFFIX
 
 CONFIG = "--speculative-config"
 ALGORITHM = "--speculative-algorithm"
@@ -31,6 +34,7 @@ ADAPTIVE = ("--speculative-adaptive", "--speculative-adaptive-config")
 SPECULATIVE = re.compile(r"--(speculative-|enable-multi-layer-eagle)")
 SECRET = re.compile(r"key|secret|passw|credential|header|(?<!per)-token$|extra-config|://.*@")
 DEFAULT_DEPTH = 3
+DRAFT = "--speculative-draft-model-path"
 STEPS = "--speculative-num-steps"
 DRAFT_TOKENS = "--speculative-num-draft-tokens"
 SHAPE = (STEPS, DRAFT_TOKENS, "--speculative-eagle-topk")
@@ -45,6 +49,18 @@ class Flags:
     control: Settings | None  # the operator's own threshold, schedule or auto
     algorithm: str  # empty if only SGLang can tell
     depth: int
+    lookup: Options  # our flag, which only the variants that switch may get
+
+    @property
+    def has_stock(self) -> bool:
+        """Whether SGLang speculates under these flags without specdial."""
+        return self.algorithm != methods.LOOKUP_ALONE
+
+    @property
+    def fix_lookup(self) -> bool:
+        """Whether `auto` would look up as a threshold does. Unasked, it looks up more."""
+        method = methods.find(self.algorithm)
+        return self.has_stock and bool(self.lookup or (method and method.upkeep == methods.TRIE))
 
     @property
     def fix_the_shape(self) -> bool:
@@ -56,7 +72,7 @@ class Flags:
 
     def shown(self) -> str:
         """For a result file, so without what may be a secret."""
-        options = {**self.common, **self.speculation}
+        options = {**self.common, **self.speculation, **self.lookup}
         for name, values in options.items():
             if values and (SECRET.search(name) or re.search(r"://\S*@", " ".join(values))):
                 options[name] = ["REDACTED"]
@@ -93,6 +109,8 @@ def _from_yaml(path: Path) -> Options:
     for key, value in content.items():
         if flag(str(key)) == flag(SCHEDULE) and isinstance(value, int):
             content[key] = typed_schedule(text, value) or value
+        if flag(str(key)) == flag(LOOKUP) and isinstance(value, bool):  # YAML's on and off
+            content[key] = lookup_flags.ON if value else lookup_flags.OFF
     return {
         flag(str(key).strip()): [] if value is True else _as_words(value)
         for key, value in content.items()
@@ -122,6 +140,8 @@ def _depth(algorithm: str, speculation: Options) -> int:
 
 
 def _algorithm_of(vllm_name: object) -> str:
+    if vllm_name == SUFFIX:
+        return methods.LOOKUP_ALONE
     named = (each for each in methods.every() if each.vllm_name and each.vllm_name == vllm_name)
     return next((each.algorithm for each in named), "")
 
@@ -138,6 +158,7 @@ def parse(arguments: list[str]) -> Flags:
     control: dict[str, object] = {
         field: " ".join(options.pop(flag(field))) for field in FIELDS if flag(field) in options
     }
+    lookup = {name: options.pop(name) for name in options.keys() & {flag(LOOKUP)}}
     speculation = {name: options.pop(name) for name in list(options) if SPECULATIVE.match(name)}
     algorithm = "".join(speculation.get(ALGORITHM, [])).upper()
     depth = _depth(algorithm, speculation)
@@ -149,11 +170,14 @@ def parse(arguments: list[str]) -> Flags:
         kept = {key: config[key] for key in config if key not in (keys.DISABLE, keys.RANGES)}
         speculation[CONFIG] = [json.dumps(kept, default=str)]
     elif not algorithm:
-        raise SpecdialError(f"There is no speculation to compare. Add {ALGORITHM} or {CONFIG}.")
+        wish = lookup_flags.SPELLINGS.get("".join(lookup.get(flag(LOOKUP), [])).lower())
+        if wish == lookup_flags.OFF or DRAFT in speculation:
+            raise SpecdialError(f"There is no speculation to compare. Add {ALGORITHM} or {CONFIG}.")
+        algorithm = methods.LOOKUP_ALONE
     if control and control.keys() <= {FIELDS[-1]}:
         control[THRESHOLD] = "auto"
     try:
         settings = Settings.parse(control) if control else None
     except SettingsError as error:
         raise SpecdialError(str(error)) from None
-    return Flags(options, speculation, settings, algorithm, depth)
+    return Flags(options, speculation, settings, algorithm, depth, lookup)

@@ -91,6 +91,8 @@ class Counters(TypedDict, total=False):
     speculative_steps: int
     plain_steps: int
     switches: int
+    accepted_tokens: int  # This and the next are there only if lookup is on.
+    lookup_accepted_tokens: int
 
 
 class Place(TypedDict):
@@ -111,12 +113,13 @@ class Timeline(TypedDict):
     modes: list[list[float]]  # a time, the share of steps up to it that speculated, and the depth
 
 
-class _WholeAnswers(TypedDict, total=False):
+class _RowExtras(TypedDict, total=False):
+    lookup_share: float  # of the accepted tokens
     latency_ms: list[float] | None
     held: float
 
 
-class Row(Place, _WholeAnswers):
+class Row(Place, _RowExtras):
     """One variant at one load, over all rounds."""
 
     tokens_per_second: float

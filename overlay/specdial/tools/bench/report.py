@@ -1,6 +1,7 @@
 """The tables that are printed."""
 
 from specdial import tables
+from specdial.catalog.methods import LOOKUP_ALONE
 from specdial.tables import Column
 from specdial.tools.bench import advice
 from specdial.tools.bench.flags import SHAPE
@@ -10,7 +11,7 @@ from specdial.tools.bench.results import Result
 
 CACHED = "on a prefix cached while off"
 FIGURES = (
-    *("load", "variant", "tok/s", "TPOT ms", "p99", "TTFT ms", "p99", "accept", "on"),
+    *("load", "variant", "tok/s", "TPOT ms", "p99", "TTFT ms", "p99", "accept", "lookup", "on"),
     *("answer ms", "p99", "held"),
 )
 NEEDS = {
@@ -25,6 +26,7 @@ NEEDS = {
 LEGEND = [
     "TPOT is the time for each token, and TTFT the time to the first. Each is a median.",
     "accept is the tokens from a speculative step, and on is the share of steps that speculated.",
+    "lookup is the share of accepted tokens that came from the request's own text.",
     "held is the mean number of requests in flight. In trace and hover, the load keeps changing.",
 ]
 FALLING_BEHIND = 2  # a burst of arrivals that lasts this many times its span had a growing queue
@@ -67,6 +69,7 @@ def _figures(result: Result) -> list[str]:
             *(row["tpot_ms"] or (None, None)),
             *(row["ttft_ms"] or (None, None)),
             _shown(row["accept_length"], ".2f"),
+            _shown(row.get("lookup_share"), ".0%"),
             _shown(row["speculating"], ".0%"),
             *(row.get("latency_ms") or (None, None)),
             row.get("held"),
@@ -209,6 +212,9 @@ def _advice(result: Result) -> list[str]:
     summary = result.summary
     flag = summary["flag"]
     verdict = f"Use {flag}" if flag else summary.get("verdict", advice.UNSURE).capitalize()
+    algorithms = {facts.get("algorithm") for facts in result.variants.values()}
+    if summary.get("verdict") == advice.REMOVE and LOOKUP_ALONE in algorithms:
+        verdict = "Serve without specdial"
     lines = [f"{verdict}: {summary['why']}."]
     if rerun := summary.get("rerun"):
         purpose = "To try it on the other loads, run" if flag else "Run"

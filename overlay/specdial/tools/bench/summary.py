@@ -80,6 +80,9 @@ def _row(place: Place, bursts: Bursts) -> Row:
         "speculating": round(speculative / steps, 3) if steps else None,
         "switches": sum(burst.get("switches", 0) for burst in bursts) if steps else None,
     }
+    if counted := sum(burst.get("accepted_tokens", 0) for burst in bursts):
+        looked_up = sum(burst.get("lookup_accepted_tokens", 0) for burst in bursts)
+        row["lookup_share"] = round(looked_up / counted, 3)
     if all("held" in burst for burst in bursts):
         row["latency_ms"] = _median_and_p99([ms for b in bursts for ms in b["latency_ms"]])
         row["held"] = round(statistics.fmean(burst["held"] for burst in bursts), 1)

@@ -19,6 +19,7 @@ from specdial.tools.bench.traffic import now
 from specdial.tools.bench.variants import Setting
 
 COUNTERS = ("speculative_steps", "plain_steps", "switches")
+LOOKUP_COUNTERS = ("accepted_tokens", "lookup_accepted_tokens")
 
 
 @dataclass
@@ -43,16 +44,18 @@ class Target:
 
     def counters(self) -> dict[str, int]:
         status = self.client.status() if "specdial" in self.state else {}
-        return {name: status[name] for name in COUNTERS if name in status}
+        names = (*COUNTERS, *(LOOKUP_COUNTERS if status.get("lookup") else ()))
+        return {name: status[name] for name in names if name in status}
 
     def facts(self) -> VariantFacts:
+        status = self.state.get("specdial", {})
         return {
             "sglang": self.info.get("version"),
             "device": self.info.get("device"),
             "ranks": self.ranks,
             "overlap": not self.info.get("disable_overlap_schedule"),
-            "worker": self.state.get("specdial", {}).get("worker"),
-            "algorithm": self.info.get("speculative_algorithm"),
+            "worker": status.get("worker"),
+            "algorithm": status.get("method") or self.info.get("speculative_algorithm"),
             "num_steps": self.info.get("speculative_num_steps"),
             "eagle_topk": self.info.get("speculative_eagle_topk"),
             "num_draft_tokens": self.info.get("speculative_num_draft_tokens"),

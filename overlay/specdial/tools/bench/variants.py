@@ -53,6 +53,8 @@ def _lack_of_adaptive(flags: Flags, zero: bool) -> str | None:
     module = Path(package.submodule_search_locations[0], "srt/speculative/adaptive_spec_params.py")
     if not module.exists():
         return "this SGLang has no --speculative-adaptive"
+    if not flags.has_stock:
+        return "the launch has no draft"
     method = methods.find(flags.algorithm)
     if flags.algorithm and not (method and method.has_adaptive):
         return f"--speculative-adaptive does not cover {flags.algorithm}"
@@ -73,6 +75,9 @@ def plan(
 ) -> list[Launch]:
     """The switching variants share a server, unless they must be `apart`. They come first, since
     they are the likeliest to refuse the flags. With `auto_defaults`, `auto` picks its own shape."""
+    if "always" in names and not flags.has_stock:
+        notes.append("The launch has no draft, so on (lookup alone) stands in for always.")
+        names = ["on" if name == "always" else name for name in names]
     # An idle server must leave the cores alone, and each must admit the largest load.
     plain = words({"--max-running-requests": [str(largest)], **flags.common, "--sleep-on-idle": []})
     stock, fixed = [*plain, *words(flags.speculation)], fixed_setting(flags)
@@ -86,9 +91,10 @@ def plan(
     # A schedule's depths get graphs only if the server starts with it.
     alone = ["threshold"] if "threshold" in ours and fixed.schedule else []
     launches = []
-    # Shared, `auto` would get the others' ceiling, or they would get the chain that it picks.
+    # Shared, `auto` would get the others' ceiling, or they would get its chain and its lookup.
     raised = max((each.graph_ceiling for each in ours.values()), default=0) > STOCK_MAX_BATCH
-    if "auto" in ours and (raised or auto_defaults or not flags.fix_the_shape):
+    alike = flags.fix_the_shape and flags.fix_lookup and not auto_defaults
+    if "auto" in ours and (raised or not alike):
         alone.append("auto")
     alone = list(ours) if apart else alone
     groups = [[name for name in ours if name not in alone], *([name] for name in alone)]
@@ -103,7 +109,7 @@ def plan(
         settings = {name: live(ours[name]) if len(group) > 1 else None for name in group}
         dropped = SHAPE if auto_defaults and "auto" in group else ()
         kept = {name: value for name, value in flags.speculation.items() if name not in dropped}
-        launches.append(Launch([*plain, *words(kept), *own], settings))
+        launches.append(Launch([*plain, *words(kept), *words(flags.lookup), *own], settings))
     for name, arguments in (("always", stock), ("plain", plain), ("control", plain)):
         if name in names:
             launches.append(Launch(arguments, {name: None}))
