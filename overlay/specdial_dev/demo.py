@@ -1,11 +1,14 @@
 """Serves a real model, ramps the load from 1 request to 16 and back, and shows the switching."""
 
 import contextlib
+import importlib.metadata
 import signal
 import sys
 import threading
 import time
 from typing import Any
+
+from packaging.version import Version
 
 from specdial import tables
 from specdial.errors import SpecdialError
@@ -15,8 +18,9 @@ from specdial_dev import smol
 from specdial_dev.prompts import encode_chats
 
 THRESHOLD = 8
-LONG_ANSWER = 200  # tokens, enough to outlast the crowd
-SHORT_ANSWER = 40
+LONG_ANSWER = 190  # tokens, enough to outlast the crowd
+SHORT_ANSWER = 30
+EDITED_ANSWER = 48
 CROWD_ARRIVES_AT = 70  # tokens into the long answer
 COLUMNS = [
     Column("time", width=6),
@@ -30,6 +34,13 @@ QUESTION = (
     "A bakery makes 24 trays of rolls each morning, with 12 rolls on each tray. It sells 150 "
     "rolls before noon and 90 after noon. How many rolls are left? Explain every step."
 )
+EDIT = """```python
+def total_price(items, tax_rate):
+    subtotal = sum(item.price * item.count for item in items)
+    return round(subtotal * (1 + tax_rate), 2)
+```
+
+Rename the function to `cost`, and change nothing else. Reply with the whole function."""
 CROWD = [
     f"{name} has {3 + n} bags with {4 + 2 * n} {things} in each. How many {things} is that?"
     for n, (name, things) in enumerate(
@@ -95,12 +106,29 @@ def ramp(client: Client, prompts: list[list[int]]) -> list[Answer]:
     return answers
 
 
+def edit(client: Client, prompt: list[int]) -> Answer:
+    before = client.status()
+    answer = Answer(client, prompt, EDITED_ANSWER)
+    answer.join()
+    after = client.status()
+    counters = ("speculative_steps", "accepted_tokens", "lookup_accepted_tokens")
+    steps, accepted, looked_up = (after[name] - before[name] for name in counters)
+    print(f"\nA code edit repeats its prompt, so lookup can guess from that:\n\n{answer.text}")
+    print(
+        f"\nIts {answer.count} tokens took {steps} steps. "
+        f"Lookup proposed {looked_up} of the {accepted} guesses that were accepted."
+    )
+    return answer
+
+
 def demo() -> int:
     print(f"Serving {smol.TARGET} on the CPU, and a plain server to compare with.")
-    prompts = encode_chats(smol.tokenizer(), [QUESTION, *CROWD])
-    flag = ("--speculative-disable-batch-threshold", THRESHOLD)
-    print("Starting with {} {} ...".format(*flag), flush=True)
-    with smol.serve(*smol.CHAIN, *flag) as server, smol.serve() as plain:
+    *prompts, code = encode_chats(smol.tokenizer(), [QUESTION, *CROWD, EDIT])
+    flags = ["--speculative-disable-batch-threshold", THRESHOLD]
+    if Version(importlib.metadata.version("sglang")) >= Version("1.0.1"):
+        flags += ["--speculative-lookup", "on"]
+    print("Starting with", *flags, "...", flush=True)
+    with smol.serve(*smol.CHAIN, *flags) as server, smol.serve() as plain:
         server.wait()
         plain.wait()
         print(next(line for line in server.log.splitlines() if "specdial: attached" in line))
@@ -111,6 +139,9 @@ def demo() -> int:
             "ones.\nThe fill wrote the draft's KV for {filled_tokens} tokens.".format(**status)
         )
         print(f"\nThe first answer began before the rush and ended after it:\n\n{answers[0].text}")
+        if status["lookup"]:
+            prompts.append(code)
+            answers.append(edit(server, code))
         print("\nComparing with plain decoding ...", flush=True)
         expected = plain.generate(prompts, [greedy(answer.length) for answer in answers])
     same = sum(a.text == b["text"] for a, b in zip(answers, expected, strict=True))

@@ -7,7 +7,7 @@ import subprocess
 import psutil
 import pytest
 
-from support import RELEASE, REPO
+from support import RELEASE, REPO, since
 
 pytestmark = pytest.mark.once
 
@@ -42,7 +42,11 @@ def test_the_demo_switches_and_matches_plain_decoding():
     assert re.search(
         r" 1  # +speculating +\d\.\d\d.* 16  #{16} +plain.* 1  # +speculating", output, re.S
     )
-    assert "16 of 16 answers are identical" in output
+    answers = 16 + since("1.0.1")
+    assert f"{answers} of {answers} answers are identical" in output
+    if since("1.0.1"):
+        looked_up, accepted = re.search(r"Lookup proposed (\d+) of the (\d+)", output).groups()
+        assert int(looked_up) > int(accepted) / 2
     assert_all_end(servers)
 
 
