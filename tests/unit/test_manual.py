@@ -74,7 +74,9 @@ def test_the_readmes_launch_has_the_key_that_its_set_needs():
     words = shlex.split(script)
     assert "export SPECDIAL_ADMIN_API_KEY=" in script
     assert words[words.index("--admin-api-key") + 1] == "$SPECDIAL_ADMIN_API_KEY"
-    assert (REPO / words[words.index("--speculative-draft-model-path") + 1]).is_dir()
+    assert "--speculative-algorithm" not in words
+    draft = re.search(r"draft-model-path ([\w./-]+)", (REPO / "README.md").read_text())
+    assert (REPO / draft[1]).is_dir()
 
 
 def test_the_tables_of_metrics_and_alerts_are_whole():
