@@ -1,0 +1,139 @@
+"""Compares `auto` and its lookup with each of SGLang's own modes, by kind of text and by load.
+
+All servers answer the same prompts at the same time on one core, and each is timed by its own
+processor clock. Answers end at EOS, and every round starts from an empty cache and an empty trie.
+Run it with the python that scripts/env prints.
+"""
+
+import argparse
+import contextlib
+import itertools
+import json
+import os
+import sys
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+from specdial.numbers import count_argument
+from specdial.tools.bench import core
+from specdial.tools.server import CPU_ENVIRONMENT, CPU_FLAGS, Server
+from specdial_dev import smol
+from specdial_dev.prompts import encode_chats
+
+LAUNCHER = (sys.executable, Path(__file__).with_name("forked_server.py"))
+TEXTS = ("edits", "gsm8k", "humaneval", "mt_bench")
+REPORTED = 56  # The first prompts of each file are reported. `auto` warms up on the others.
+TOKENS = 160  # of an answer, at most
+CHANGING = "changing"
+# For each load: the requests at once, and the prompts that they answer, in turn.
+LOADS = {"1": [(1, 4)], "8": [(8, 12)], "32": [(32, 36)], CHANGING: [(2, 8), (32, 32), (2, 8)]}
+
+AUTO = ["--speculative-disable-batch-threshold", "auto"]
+EAGLE = ["--speculative-algorithm", "EAGLE3", "--speculative-draft-model-path", smol.DRAFT]
+NGRAM = ["--speculative-algorithm", "NGRAM", "--speculative-ngram-capacity", 1_000_000]
+SERVERS: dict[str, list[object]] = {
+    "plain": [],
+    "control": [],
+    "eagle": [*smol.CHAIN],
+    "adaptive": [*smol.CHAIN, "--speculative-adaptive"],
+    **{f"ngram-{n}": [*NGRAM, "--speculative-num-draft-tokens", n] for n in (2, 4, 8, 12, 16)},
+    "auto": [*EAGLE, *AUTO],
+    "no-lookup": [*EAGLE, *AUTO, "--speculative-lookup", "off"],
+    "no-draft": [*AUTO],
+}
+LEARNING = ("adaptive", "auto", "no-lookup", "no-draft")
+Prompt = list[int]
+
+
+class Timed(NamedTuple):
+    server: Server
+    clock: Callable[[], float]
+
+    def answer(self, prompt: Prompt) -> int:
+        sampling = {"temperature": 0, "max_new_tokens": TOKENS}
+        return len(self.server.generate([prompt], sampling)[0]["output_ids"])
+
+    def run(self, phases: list[tuple[int, list[Prompt]]]) -> tuple[int, float]:
+        """The tokens that it generated, and its seconds."""
+        self.server.flush_cache()
+        started, tokens = self.clock(), 0
+        for requests, prompts in phases:
+            with ThreadPoolExecutor(requests) as clients:
+                tokens += sum(clients.map(self.answer, prompts))
+        return tokens, self.clock() - started
+
+
+def read_prompts(folder: Path) -> dict[str, list[Prompt]]:
+    def first_turns(name: str) -> list[str]:
+        lines = (folder / f"{name}.jsonl").read_text().splitlines()
+        turns = [json.loads(line)["turns"][0] for line in lines]
+        return [turns[index * 11 % len(turns)] for index in range(len(turns))]  # It mixes topics.
+
+    tokenizer = smol.tokenizer()
+    return {name: encode_chats(tokenizer, first_turns(name)) for name in TEXTS}
+
+
+def stream(prompts: dict[str, list[Prompt]], text: str, part: slice) -> Iterator[Prompt]:
+    """`mixed` has an edit and a maths problem in turn."""
+    kinds = [prompts[name][part] for name in (TEXTS[:2] if text == "mixed" else [text])]
+    return itertools.cycle(itertools.chain.from_iterable(zip(*kinds, strict=True)))
+
+
+def round_of(
+    servers: dict[str, Timed], load: str, prompts: Iterator[Prompt]
+) -> dict[str, tuple[int, float]]:
+    phases = [(at_once, list(itertools.islice(prompts, count))) for at_once, count in LOADS[load]]
+    with ThreadPoolExecutor(len(servers)) as pool:
+        results = pool.map(lambda timed: timed.run(phases), servers.values())
+        return dict(zip(servers, results, strict=True))
+
+
+def measure(servers: dict[str, Timed], args: argparse.Namespace) -> None:
+    prompts, rows = read_prompts(args.prompts), []
+    learning = {name: timed for name, timed in servers.items() if name in LEARNING}
+    held_out = stream(prompts, "mixed", slice(REPORTED, None))
+    for load in args.warm_up:
+        round_of(learning, load, held_out)
+    for text, load, rounds, *left_out in (row.split(":") for row in args.rows):
+        some = {name: timed for name, timed in servers.items() if name not in left_out}
+        part = slice(REPORTED, None) if args.tuning else slice(REPORTED)
+        fresh = stream(prompts, text, part)
+        results = [round_of(some, load, fresh) for _ in range(int(rounds))]
+        rows.append({"text": text, "load": load, "rounds": results})
+        args.out.write_text(json.dumps({"format": 1, "rows": rows}) + "\n")
+        rates = {
+            name: sum(each[name][0] for each in results) / sum(each[name][1] for each in results)
+            for name in some
+        }
+        base = rates.get("plain", 1)
+        print(text, load, *(f"{name} {rate / base:.3f}" for name, rate in rates.items()), flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("prompts", type=Path, help=f"a folder with {', '.join(f'{n}.jsonl' for n in TEXTS)}")
+    add("rows", nargs="+", metavar="TEXT:LOAD:ROUNDS[:SERVER...]", help="the servers are left out")
+    add("--servers", nargs="+", choices=SERVERS, default=list(SERVERS))
+    add("--warm-up", nargs="*", choices=LOADS, default=["1", "1", "8", "32", "1", "1"])
+    add("--tuning", action="store_true", help="use the prompts that are not reported")
+    add("--core", type=count_argument(0), default=max(os.sched_getaffinity(0)))
+    add("--out", type=Path, default=Path("lookup.json"), help="gets each round's tokens and time")
+    args = parser.parse_args()
+    os.sched_setaffinity(0, {args.core})
+    common = [*CPU_FLAGS, "--model-path", smol.fetch(), "--dtype", "float32"]
+    common += ["--max-total-tokens", 16384]
+    with contextlib.ExitStack() as stack:
+        started = {
+            name: stack.enter_context(Server([*common, *SERVERS[name]], CPU_ENVIRONMENT, LAUNCHER))
+            for name in args.servers
+        }
+        for server in started.values():
+            server.wait()
+        measure({name: Timed(each, core.share(each.pid)) for name, each in started.items()}, args)
+
+
+if __name__ == "__main__":
+    main()
