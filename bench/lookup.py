@@ -25,12 +25,13 @@ from specdial_dev.prompts import encode_chats
 LAUNCHER = (sys.executable, Path(__file__).with_name("forked_server.py"))
 TEXTS = ("edits", "gsm8k", "humaneval", "mt_bench")
 REPORTED = 56  # The first prompts of each file are reported. `auto` warms up on the others.
-TOKENS = 160  # of an answer, at most
+TOKENS = 128  # of an answer, at most
 CHANGING = "changing"
 # For each load: the requests at once, and the prompts that they answer, in turn.
-LOADS = {"1": [(1, 4)], "8": [(8, 12)], "32": [(32, 36)], CHANGING: [(2, 8), (32, 32), (2, 8)]}
+LOADS = {"1": [(1, 4)], "8": [(8, 12)], "32": [(32, 32)], CHANGING: [(2, 4), (32, 32), (2, 4)]}
 
-AUTO = ["--speculative-disable-batch-threshold", "auto"]
+# The self-check only delays the start.
+AUTO = ["--speculative-disable-batch-threshold", "auto", "--speculative-skip-self-check"]
 EAGLE = ["--speculative-algorithm", "EAGLE3", "--speculative-draft-model-path", smol.DRAFT]
 NGRAM = ["--speculative-algorithm", "NGRAM", "--speculative-ngram-capacity", 1_000_000]
 SERVERS: dict[str, list[object]] = {
@@ -108,7 +109,9 @@ def measure(servers: dict[str, Timed], args: argparse.Namespace) -> None:
             for name in some
         }
         base = rates.get("plain", 1)
-        print(text, load, *(f"{name} {rate / base:.3f}" for name, rate in rates.items()), flush=True)
+        print(
+            text, load, *(f"{name} {rate / base:.3f}" for name, rate in rates.items()), flush=True
+        )
 
 
 def main() -> None:
@@ -117,7 +120,7 @@ def main() -> None:
     add("prompts", type=Path, help=f"a folder with {', '.join(f'{n}.jsonl' for n in TEXTS)}")
     add("rows", nargs="+", metavar="TEXT:LOAD:ROUNDS[:SERVER...]", help="the servers are left out")
     add("--servers", nargs="+", choices=SERVERS, default=list(SERVERS))
-    add("--warm-up", nargs="*", choices=LOADS, default=["1", "1", "8", "32", "1", "1"])
+    add("--warm-up", nargs="*", choices=LOADS, default=["1", "8", "1"])
     add("--tuning", action="store_true", help="use the prompts that are not reported")
     add("--core", type=count_argument(0), default=max(os.sched_getaffinity(0)))
     add("--out", type=Path, default=Path("lookup.json"), help="gets each round's tokens and time")

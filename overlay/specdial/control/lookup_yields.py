@@ -18,7 +18,7 @@ NEVER = LONGEST_MATCH + 1
 RANGE_OF = [bisect.bisect(LENGTHS, length) - 1 for length in range(NEVER)]
 
 # In decode steps. A single request may turn from copying to new text, so the share moves fast.
-SHARE_HALF_LIFE = 12
+SHARE_HALF_LIFE = 8
 HALF_LIFE = 55
 TRUST_HALF_LIFE = 500
 MOST_WEIGHT = 600.0  # large batches must not make an estimate too sure to follow the traffic

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from specdial.control.modes import describe
+from specdial.control.modes import depth_of, describe
 from specdial.errors import SpecdialError
 from specdial.runtime.selfcheck.script import Script, Text, ordinary_tokens
 from specdial.runtime.upkeep.choice import VARIABLE
@@ -236,6 +236,7 @@ class Proof:
         self.short, self.long = short, long
         self.dropped: list[str] = []  # what, and why
         self.unchecked: list[str] = []  # the same
+        self.proved_long: set[int] = set()  # the depths whose verify has passed the long prompt
 
     def run(
         self,
@@ -280,7 +281,8 @@ class Proof:
 
     def _fault(self, path: Path) -> str | None:
         fault = self.short.fault(path)
-        if fault or self.long is None:
+        # Modes of one depth share its verify, and only that reads the target's cache.
+        if fault or self.long is None or depth_of(path.depth) in self.proved_long:
             return fault
         prompt = f"a prompt of {self.long.lengths[0]} tokens"
         try:
@@ -291,4 +293,6 @@ class Proof:
             self.unchecked.append(f"{prompt}, since {reason}")
             self.long = None
             return None
+        if path.depth and not fault:
+            self.proved_long.add(depth_of(path.depth))
         return fault and f"{fault}, after {prompt}"
