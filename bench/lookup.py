@@ -6,7 +6,6 @@ Run it with the python that scripts/env prints.
 """
 
 import argparse
-import contextlib
 import itertools
 import json
 import os
@@ -45,6 +44,7 @@ SERVERS: dict[str, list[object]] = {
     "no-draft": [*AUTO],
 }
 LEARNING = ("adaptive", "auto", "no-lookup", "no-draft")
+EVERY_ROW = ["plain", "adaptive", "auto", "no-draft"]
 Prompt = list[int]
 
 
@@ -91,51 +91,56 @@ def round_of(
         return dict(zip(servers, results, strict=True))
 
 
-def measure(servers: dict[str, Timed], args: argparse.Namespace) -> None:
+class Fleet(dict[str, Timed]):
+    """Each server takes 2 GB, so only those of the current row are kept."""
+
+    def become(self, names: list[str]) -> None:
+        for name in self.keys() - names:
+            self.pop(name).server.stop()
+        common = [*CPU_FLAGS, "--model-path", smol.fetch(), "--dtype", "float32"]
+        for name in (name for name in names if name not in self):
+            flags = [*common, "--max-total-tokens", 12288, *SERVERS[name]]
+            server = Server(flags, CPU_ENVIRONMENT, LAUNCHER)
+            server.wait()
+            self[name] = Timed(server, core.share(server.pid))
+
+
+def measure(fleet: Fleet, args: argparse.Namespace) -> None:
     prompts, rows = read_prompts(args.prompts), []
-    learning = {name: timed for name, timed in servers.items() if name in LEARNING}
+    fleet.become([name for name in args.servers if name in LEARNING])
     held_out = stream(prompts, "mixed", slice(REPORTED, None))
     for load in args.warm_up:
-        round_of(learning, load, held_out)
-    for text, load, rounds, *left_out in (row.split(":") for row in args.rows):
-        some = {name: timed for name, timed in servers.items() if name not in left_out}
-        part = slice(REPORTED, None) if args.tuning else slice(REPORTED)
-        fresh = stream(prompts, text, part)
-        results = [round_of(some, load, fresh) for _ in range(int(rounds))]
+        round_of(fleet, load, held_out)
+    for text, load, rounds, *more in (row.split(":") for row in args.rows):
+        fleet.become([*args.servers, *more])
+        fresh = stream(prompts, text, slice(REPORTED))
+        results = [round_of(fleet, load, fresh) for _ in range(int(rounds))]
         rows.append({"text": text, "load": load, "rounds": results})
         args.out.write_text(json.dumps({"format": 1, "rows": rows}) + "\n")
         rates = {
             name: sum(each[name][0] for each in results) / sum(each[name][1] for each in results)
-            for name in some
+            for name in fleet
         }
-        base = rates.get("plain", 1)
-        print(
-            text, load, *(f"{name} {rate / base:.3f}" for name, rate in rates.items()), flush=True
-        )
+        ratios = (f"{name} {rate / rates['plain']:.3f}" for name, rate in rates.items())
+        print(text, load, "over plain:", *ratios, flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("prompts", type=Path, help=f"a folder with {', '.join(f'{n}.jsonl' for n in TEXTS)}")
-    add("rows", nargs="+", metavar="TEXT:LOAD:ROUNDS[:SERVER...]", help="the servers are left out")
-    add("--servers", nargs="+", choices=SERVERS, default=list(SERVERS))
+    add("rows", nargs="+", metavar="TEXT:LOAD:ROUNDS[:SERVER...]", help="with servers of its own")
+    add("--servers", nargs="+", choices=SERVERS, default=EVERY_ROW, help="of every row")
     add("--warm-up", nargs="*", choices=LOADS, default=["1", "8", "1"])
-    add("--tuning", action="store_true", help="use the prompts that are not reported")
     add("--core", type=count_argument(0), default=max(os.sched_getaffinity(0)))
     add("--out", type=Path, default=Path("lookup.json"), help="gets each round's tokens and time")
     args = parser.parse_args()
     os.sched_setaffinity(0, {args.core})
-    common = [*CPU_FLAGS, "--model-path", smol.fetch(), "--dtype", "float32"]
-    common += ["--max-total-tokens", 16384]
-    with contextlib.ExitStack() as stack:
-        started = {
-            name: stack.enter_context(Server([*common, *SERVERS[name]], CPU_ENVIRONMENT, LAUNCHER))
-            for name in args.servers
-        }
-        for server in started.values():
-            server.wait()
-        measure({name: Timed(each, core.share(each.pid)) for name, each in started.items()}, args)
+    fleet = Fleet()
+    try:
+        measure(fleet, args)
+    finally:
+        fleet.become([])
 
 
 if __name__ == "__main__":
