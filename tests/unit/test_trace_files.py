@@ -27,6 +27,7 @@ def read(tmp_path):
         "Time,running\n12/26/2026 11:59:45 AM,2\n12/26/2026 12:00:00 PM,40\n"
         "12/26/2026 12:00:15 PM,4",
         "Time,running\n09:00:00,2\n09:00:15,40\n09:00:30,4",
+        "Time,running\n12:59:45 pm UTC,2\n13:00:00 PM GMT,40\n2:00:15.0 PM +01,4",
         "Time,running\n1798275600000,2\n1798275615000,40\n1798275630000,4",
         "time (ms),running\n0,2\n15000,40\n30000,4",
         "minutes;requests\n0;2\n0,25;40\n0,5;4",
@@ -71,6 +72,7 @@ def test_a_thousand_is_read_where_the_file_shows_its_decimal_mark(read, text):
         ("seconds\trequests\n0\t2\n10\t1,000\n20\t0", "line 3: 1,000 may mean 1 or 1000"),
         ("time,load\n01/02/2026 09:00,1\n02/02/2026 09:00,0", "the day or with the month"),
         ("time,load\n23:59:50,1\n00:00:05,1", "line 3: the times may pass midnight"),
+        ("time,load\n2026-01-31 09:00,1\ntoday 09:00,0", "line 3: expected a time like"),
         ("time,load\n46382.375,1\n46382.5,0", "line 2: .*Name its unit"),
         ("time,running a,running b\n0,1,2\n5,1,2", "cannot tell which .* running requests"),
         ("time,load\n0,1\n5,2\nTotal,3", "line 4: expected a time.*'Total'"),

@@ -34,8 +34,9 @@ _SPELLINGS = {  # by decimal mark
 }
 # pandas takes much more than this for a time, and reads some of it wrongly, such as GMT+1.
 _MOMENT = re.compile(
-    r"(?:(?P<day>.+?)[T ,]+)??(?P<clock>\d?\d:\d\d(?P<second>:\d\d(?:[.,]\d+)?)? ?(?:[AP]M)?) ?"
-    r"(?P<zone>Z|UTC|GMT|[-+]\d\d:?(?:\d\d)?)?",
+    r"(?:(?P<day>.*?\d)[T ,]+)??"
+    r"(?P<hour>[01]?\d|2[0-3])(?P<rest>:\d\d(?P<second>:\d\d([.,]\d+)?)?) ?(?P<half>[AP]M)? ?"
+    r"(?P<zone>Z|UTC|GMT|(?P<offset>[-+]\d\d(:?\d\d)?))?",
     re.IGNORECASE,
 )
 _A_MOMENT = "a time like 2026-01-31 18:17:03"
@@ -175,10 +176,8 @@ def _moments(column: Column) -> list[float]:
                 f"{column.place(index)}: only some times have a zone. Give it to all, or to none."
             )
         days.append(parts["day"] or "")
-        clock = f"1970-01-01 {parts['clock']} {parts['zone'] or ''}"
-        clocks.append(clock.upper().replace(",", "."))
-    rows, distinct = pandas.Index(clocks).factorize()  # AM and PM are slow to read.
-    read = pandas.to_datetime(distinct, format="mixed", utc=True, errors="coerce")[rows]
+        clocks.append(_iso_clock(parts))
+    read = pandas.to_datetime(clocks, format="ISO8601", utc=True, errors="coerce")
     if read.hasnans:
         raise column.refuse(read.isna().argmax(), _A_MOMENT)
     times = (read - read[0]).total_seconds().to_numpy()
@@ -190,6 +189,14 @@ def _moments(column: Column) -> list[float]:
             "with their dates, like 2026-01-31 18:17:03."
         )
     return times.tolist()
+
+
+def _iso_clock(parts: re.Match[str]) -> str:
+    """pandas reads any other spelling, such as AM and PM, many times more slowly."""
+    hour = int(parts["hour"])
+    if parts["half"]:
+        hour = hour % 12 + 12 * (parts["half"].upper() == "PM")
+    return f"1970-01-01 {hour:02}{parts['rest'].replace(',', '.')}{parts['offset'] or 'Z'}"
 
 
 def _day_numbers(column: Column, days: list[str]) -> Any:
