@@ -82,6 +82,8 @@ class Sharing:
             self.reports = []
             self.config.hook.pytest_runtest_protocol(item=item, nextitem=following)
             outcomes = {each.outcome for each in self.reports if not hasattr(each, "wasxfail")}
+            if not any(report.when == "call" for report in self.reports):  # as under --setup-plan
+                outcomes.add("skipped")
             outcome = next(each for each in ("failed", "skipped", "passed") if each in outcomes)
             with self.record.open("a") as file:
                 file.write(f"{self._key(item)} {outcome}\n")
