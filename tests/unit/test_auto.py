@@ -102,10 +102,7 @@ def test_the_learnt_schedule_decides_as_auto_does(ceiling, requests, acceptance)
 @pytest.mark.slow
 @pytest.mark.parametrize("name", PROFILE_NAMES)
 @pytest.mark.parametrize("load", LOADS)
-def test_auto_comes_near_the_oracle(name, load, request):
-    if (name, load) == ("mixture-of-experts", "bursty"):
-        reason = "auto has 0.967 here, as docs/benchmarks.md says"
-        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError, strict=True))
+def test_auto_comes_near_the_oracle(name, load):
     profile = PROFILES[name]
     outcomes = [
         simulate(World(profile, LOADS[load](profile, seed), seed=seed)) for seed in range(3)

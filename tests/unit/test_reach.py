@@ -1,5 +1,7 @@
 """How far each of `auto`'s depths reaches, and what it says of loads and ceilings."""
 
+from statistics import median
+
 import pytest
 
 from specdial.control.auto import Planner
@@ -10,6 +12,7 @@ from specdial.control.settings import THRESHOLD, Settings, SettingsError, format
 from specdial.control.switch import Load, Switch
 from specdial.control.yields import Tally
 from specdial.runtime import load
+from specdial.tools.simulation import server
 from specdial.tools.simulation.engine import World, simulate
 from specdial.tools.simulation.profiles import PROFILES
 from support.live import update
@@ -44,6 +47,15 @@ def test_a_short_step_does_not_go_without_a_graph():
         return AutoPolicy(Planner(WIDTHS, reach=reach).plan(explore=False)).decode(4).depth
 
     assert depth(0.001) > depth(1) == 0
+
+
+@pytest.mark.parametrize(("launch_seconds", "graphless"), [(0.016, True), (0.05, False)])
+def test_auto_learns_whether_a_step_can_do_without_a_graph(monkeypatch, launch_seconds, graphless):
+    monkeypatch.setattr(server, "LAUNCH_SECONDS", launch_seconds)
+    world = World(PROFILES["b200-gsm8k-dflash"], lambda _: 56, noise=0.05)
+    assert not world.server.padded(5, 56) and world.server.padded(3, 56)
+    depth = median(mode for mode, _, _ in simulate(world, steps=1000).steps)
+    assert depth >= 5 if graphless else depth == 3
 
 
 def test_the_schedule_covers_only_the_loads_that_were_measured():

@@ -11,7 +11,8 @@ import numpy as np
 
 from specdial.control.arrears import CATCH_UP, Arrears, CatchUpCost
 from specdial.control.costs import ENOUGH_STEPS, CostModel, Timing
-from specdial.control.lookup_yields import LookupYields
+from specdial.control.launching import LaunchTime
+from specdial.control.lookup_yields import MOVED, LookupYields
 from specdial.control.modes import FIRST_TRUST, Lookups, depth_of, drafted_of
 from specdial.control.plan import NO_TRIAL, PLAN_EVERY, SIZES, AutoPolicy, Plan, range_of
 from specdial.control.reach import ANY_BATCH, Reach
@@ -27,6 +28,7 @@ REST_SECONDS = 1.0
 EXPLORING = 0.015  # of decode time; the rest of 2% covers errors in a trial's estimated cost
 SAVING_STEPS = 3000  # unspent credit lasts about this long, so a calm spell cannot fund a spree
 PATIENCE = 120  # steps without a trial, after which one may use the credit that is held back
+LOOKUP_PATIENCE = 3 * PATIENCE  # steps without a trial, after which lookup gets one of its own
 URGENT = 0.002  # a trial that promises this share of throughput may use that credit at once
 WORTHLESS = 1e-5  # a trial that promises less is never made
 # A trial may be paid for later. It can borrow a step for each LOAN of gain that it promises, and
@@ -84,6 +86,7 @@ class Planner:
         self.saved_steps = 0.0  # the number of steps in which the savings were earned
         self.price = 0.0  # seconds that were paid for the last plan's trial
         self.untried = 0  # steps since the last trial
+        self.tried_draft = False  # whether that trial ran the draft
         self.chosen = -1  # the last plan's depth for the load of its time
         self.lacking = math.inf  # the credit that a trial worth making still needs
         self.catch_up = CatchUpCost()
@@ -106,8 +109,8 @@ class Planner:
         )
         above_ceiling = np.outer(np.array(self.depths) > 0, np.array(lower_ends) > ceiling)
         self._barred = np.where(above_ceiling | self._beyond(reach.limits), BARRED, 0.0)
-        launch = math.log(reach.launch_seconds) if reach.launch_seconds else -math.inf
-        self._least_log_seconds = np.where(self._beyond(reach.graphs), launch, -math.inf)
+        self.launch = LaunchTime(reach.launch_seconds)
+        self._graphless = self._beyond(reach.graphs)
         self._estimate()
 
     def _beyond(self, bounds: Mapping[int, float]) -> np.ndarray:
@@ -127,6 +130,8 @@ class Planner:
         for timing in timings:
             self.timed[range_of(timing.requests)] += 1
             self.busiest = max(self.busiest, timing.requests)
+            if timing.requests > self.reach.graphs.get(depth_of(timing.mode), math.inf):
+                self.launch.learn(range_of(timing.requests), timing.seconds)
         self.yields.learn(tally, steps)
         if self.lookup:
             self.lookup.learn(tally.lookup, steps)
@@ -169,7 +174,9 @@ class Planner:
         np.maximum(costs[1:], costs[0] + math.log(LEAST_COST), out=costs[1:])
         self._log_tokens = np.log(self._tokens())
         self._unbounded_rates = self._log_tokens[:, None] - costs
-        self._log_seconds = np.maximum(costs, self._least_log_seconds)
+        self._log_seconds = np.where(
+            self._graphless, np.maximum(costs, self.launch.log_seconds), costs
+        )
         self._log_rates = self._log_tokens[:, None] - self._log_seconds
 
     def wanted(self, requests: int) -> int:
@@ -208,6 +215,8 @@ class Planner:
         row = int(best[column])
         if self.lookup and self.drafted[row]:
             self.lookup.choose_trust(self.depths[row], self.drafted[row], self.yields.level)
+        elif self.lookup:  # Short matches must not hide a draft that has become good again.
+            self.lookup.trust = max(self.lookup.trust, FIRST_TRUST)
         self.lacking = math.inf
         trial = self._trial(row) if self.requests <= self.ceiling else NO_TRIAL
         before = self.chosen
@@ -236,9 +245,13 @@ class Planner:
             return NO_TRIAL
         rates, barred = self._log_rates[:, column].tolist(), self._barred[:, column].tolist()
         doubts = self.costs.doubts(self.modes[best], self.requests, self.context)
+        if self.launch.is_open(column):  # All that the launch adds to a cost is in doubt.
+            added = self._unbounded_rates[:, column] - self._log_rates[:, column]
+            doubts = (doubts + added**2 / CAUTION).tolist()
         # Any speculative step measures lookup, and any pass of the draft measures the draft.
         if not self.drafted[best]:
-            hopeful = np.log(self._tokens(1, hope_for_lookup=not best)) - self._log_tokens
+            for_lookup = not best and self._lookup_needs_trials()
+            hopeful = np.log(self._tokens(1, for_lookup)) - self._log_tokens
             doubts = (doubts + hopeful**2).tolist()
         worth = [0.0] * len(self.depths)
         for row, doubt in enumerate(doubts):
@@ -268,7 +281,16 @@ class Planner:
         self.debt += max(seconds[row] - self.credit, 0)
         self.credit = max(self.credit - seconds[row], 0)
         self.untried = 0
+        self.tried_draft = self.drafted[row] > 0
         return self.modes[row]
+
+    def _lookup_needs_trials(self) -> bool:
+        """The draft's trials measure lookup too, and the hope for lookup would crowd them out."""
+        if self.lookup is None:
+            return False
+        has_turn = self.tried_draft and self.lookup.share.value > MOVED
+        overdue = self.untried > LOOKUP_PATIENCE
+        return not self.has_draft or has_turn or self.lookup.moving or overdue
 
     def settle(self, ran: bool) -> None:
         """A trial that never ran, because the load had moved on, is paid back."""

@@ -30,6 +30,7 @@ LONG_CONTEXT = 16384  # tokens, at which the guess for long contexts is made
 
 # The filter works on logarithms, so a variance of 0.04 is a doubt of about 20%.
 SPEED_VARIANCE = 16  # so wide that the machine may be a CPU, or any GPU
+SATURATION_VARIANCE = 0.6  # of what verifying adds to a step, as a share of the first guess
 FIRST_NOISE = 0.04  # the variance of one timing, until it has been measured
 LEAST_NOISE = 4e-4  # no timing is trusted to better than 2%, however many agree
 NOISE_RATE = 0.05  # the noise is an average over about 20 groups of steps
@@ -99,7 +100,7 @@ def _prior_covariance(depths: np.ndarray, drafted: np.ndarray) -> np.ndarray:
         np.outer(reach, reach)
         + 0.25 * np.outer(speculates, speculates)
         + 0.2 * np.outer(bend, bend)
-        + 0.1 * np.diag(speculates)
+        + 0.03 * np.diag(speculates)
         + 0.3 * np.outer(skipped, skipped)  # what leaving guesses to lookup saves
     )
     # The curve over batch sizes may bend widely. Local bumps, as from graph padding, are small.
@@ -110,6 +111,14 @@ def _prior_covariance(depths: np.ndarray, drafted: np.ndarray) -> np.ndarray:
     # Context length affects all depths nearly alike.
     slopes = np.kron(shared, 0.15 * _smooth(4)) + np.kron(apart, 0.02 * _smooth(3))
     return np.asarray(np.kron(np.diag([1, 0]), levels) + np.kron(np.diag([0, 1]), slopes))
+
+
+def _saturation_covariance(guess: np.ndarray, verifying_nothing: np.ndarray) -> np.ndarray:
+    """Where the first guess takes drafts to be dear they may be nearly free, as with experts."""
+    dearness = guess - verifying_nothing
+    dearness[len(guess) // 2 :] = 0  # the slopes
+    over_sizes = np.tile(_smooth(4), (len(guess) // KNOTS,) * 2)
+    return np.asarray(SATURATION_VARIANCE * np.outer(dearness, dearness) * over_sizes)
 
 
 def _entries(modes: list[int], wanted: list[int]) -> np.ndarray:
@@ -129,7 +138,8 @@ class CostModel:
         drafted = np.array([drafted_of(mode) * has_draft for mode in self.modes], dtype=float)
         draft_tokens = [widths[mode] - 1 for mode in self.modes]
         self.mean = _first_guess(depths, drafted, draft_tokens, drafts_a_block)
-        self.prior = _prior_covariance(depths, drafted)
+        free = _first_guess(depths, drafted, [0] * len(depths), drafts_a_block)
+        self.prior = _prior_covariance(depths, drafted) + _saturation_covariance(self.mean, free)
         # All costs move together when the machine is busier. That says nothing of their ratios.
         levels = len(depths) * KNOTS
         self.speed = np.kron(np.diag([1, 0]), np.ones((levels, levels)))

@@ -20,6 +20,8 @@ from specdial.runtime.graphs.plan import GraphPlan
 REQUESTS, GUESS, ACCEPTED = np.array(
     list(itertools.product((8, 32, 128), (0.5, 1), (0.3, 0.55, 0.8)))
 ).T
+# A block draft is worth its pass only if long runs are accepted, and published ones reach that.
+OF_A_BLOCK = 0.4 + 0.6 * ACCEPTED
 # Drafting, in fixed parts of a step: to start, for each pass, and for a whole block.
 TO_START, EACH_PASS, A_BLOCK = 0.1, 0.08, 0.2
 LARGE_LOSSES = 10  # the weight of a loss's square, since one large loss is worse than many small
@@ -31,7 +33,8 @@ def _speed(depth: int, width: int, size: int, drafts_a_block: bool) -> NDArray[n
     """Of one request in a graph of this size, on each machine."""
     drafting = TO_START + (A_BLOCK if drafts_a_block else EACH_PASS * depth) if depth else 0
     seconds = 1 + drafting + size * (1 + GUESS * (width - 1)) / REQUESTS
-    speed: NDArray[np.float64] = (1 - ACCEPTED ** (depth + 1)) / (1 - ACCEPTED) / seconds
+    chance = OF_A_BLOCK if drafts_a_block else ACCEPTED
+    speed: NDArray[np.float64] = (1 - chance ** (depth + 1)) / (1 - chance) / seconds
     return speed
 
 
