@@ -4,10 +4,12 @@ import argparse
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 
 from specdial import tables
+from specdial.control.modes import depth_of
 from specdial.errors import SpecdialError
 from specdial.files.arrivals import faster, read_arrivals
 from specdial.numbers import count_argument, number_or_nan
@@ -69,6 +71,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     seeds = count_argument(1, below=1001)
     add("--seeds", type=seeds, default=5, help="runs for each load (default: 5)")
     add("--noise", type=_share, default=0.2, help="noise in step times (default: 0.2)")
+    repeats = "the share of the answers that repeats earlier text, for lookup (default: 0)"
+    add("--repeats", type=_share, default=0, metavar="SHARE", help=repeats)
     add("--plot", type=Path, help="draw throughput by batch size, or the trace, in a PNG or SVG")
 
 
@@ -181,7 +185,8 @@ def _timeline(world: World, duration: float) -> list[tuple[float, int, int]]:
     outcome = simulate(world)
     pairs = zip(outcome.ends, outcome.steps, strict=True)
     return [
-        (end * duration / world.duration, requests, depth) for end, (depth, requests, _) in pairs
+        (end * duration / world.duration, requests, depth_of(mode))
+        for end, (mode, requests, _) in pairs
     ]
 
 
@@ -195,6 +200,11 @@ def run(args: argparse.Namespace) -> int:
     usual = [REPLAYED] if args.arrivals else list(PROFILES)
     profiles = [PROFILES[name] for name in args.profile or (() if measured else usual)]
     profiles += [table.fit() if len(table.gains) > 2 else table.fit(1) for table in measured]
+    profiles = [replace(profile, repeats=args.repeats) for profile in profiles]
+    if args.repeats:
+        print(
+            f"{args.repeats:.0%} of the text repeats. Only auto looks it up, and not with a tree."
+        )
     if args.arrivals:
         _replay(args, profiles)
         return 0

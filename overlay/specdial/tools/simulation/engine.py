@@ -14,10 +14,12 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from specdial.control.costs import Timing
+from specdial.control.modes import LONGEST_MATCH, drafted_of
 from specdial.control.policy import ThresholdPolicy
 from specdial.control.switch import Load, Switch
 from specdial.tools.simulation.profiles import Profile, accept_length
 from specdial.tools.simulation.server import Server, auto_depth, fixed_seconds
+from specdial.tools.simulation.text import Text
 from specdial.tools.simulation.traces import Trace
 
 PLAIN_STEPS = 10_000  # a run lasts as long as plain decoding takes for this many
@@ -33,11 +35,14 @@ class World:
     duration: float = 0
     # By step number, in place of the profile's.
     acceptance: Callable[[int], float] | None = None
+    lookup: bool = True  # or else the launch turns it off. The oracle keeps it.
 
     def __post_init__(self) -> None:
-        self.server = Server(self.profile)
-        self.widths = self.server.widths
-        self.depths = sorted(self.widths)
+        self.server = Server(self.profile, lookup=self.lookup)
+        self.depths = sorted(self.server.widths.keys() - self.server.plan.wide)
+        usual = Server(self.profile)
+        self.text = usual.text(self.seed)
+        self.lookup_modes = usual.switch().modes if self.profile.repeats else []
         self.seconds = functools.cache(self.server.seconds)
         self.tokens = functools.cache(accept_length)
         self.best_rate = functools.cache(self._best_rate)
@@ -59,7 +64,13 @@ class World:
     def _best_rate(self, requests: int, context: float, acceptance: float) -> float:
         """The oracle's. It knows the costs, may use every depth, and pays nothing to switch."""
         depths = range(auto_depth(self.profile) + 1)
-        return max(self.rate(depth, requests, context, acceptance) for depth in depths)
+        drafting = (self.rate(depth, requests, context, acceptance) for depth in depths)
+        looking_up = (
+            self.text.tokens(mode, LONGEST_MATCH, acceptance)
+            * (requests / fixed_seconds(self.profile, mode, requests, context))
+            for mode in self.lookup_modes
+        )
+        return max((*drafting, *looking_up))
 
     def best_depth_score(self) -> float:
         """Of the one depth that is best over the whole run."""
@@ -84,7 +95,8 @@ class Outcome:
     oracle_tokens: float = 0
     seconds: float = 0
     trial_seconds: float = 0
-    steps: list[tuple[int, int, float]] = field(default_factory=list)  # depth, requests, context
+    steps: list[tuple[int, int, float]] = field(default_factory=list)  # mode, requests, context
+    yields: list[float] = field(default_factory=list)  # the tokens of each of them
     ends: list[float] = field(default_factory=list)  # when each of them ended
 
     @property
@@ -116,10 +128,11 @@ def simulate(
     world: World, by_acceptance: bool = False, steps: float = math.inf, switch: Switch | None = None
 ) -> Outcome:
     """Runs `auto`, afresh or in this `switch`, or the controller that looks only at acceptance."""
-    rng, draws = random.Random(world.seed), np.random.default_rng(world.seed)
+    rng = random.Random(world.seed)
     switch = switch or world.server.switch()
     learner, policy = switch.learner, switch.auto
     assert policy is not None
+    text = Text(world.profile.repeats, bool(switch.lookups) and not by_acceptance, world.seed)
     other, outcome, previous = AcceptanceOnly(world.depths), Outcome(), 1
     while outcome.seconds < world.duration and len(outcome.steps) < steps:
         requests, context = world.load(outcome.seconds / world.duration)
@@ -127,31 +140,36 @@ def simulate(
             outcome.seconds += world.duration / 2000
             continue
         trials = policy.trials
-        depth = other.depth() if by_acceptance else switch.decode(Load(requests, requests))
+        mode = other.depth() if by_acceptance else switch.decode(Load(requests, requests))
         chance = (
             world.acceptance(len(outcome.steps)) if world.acceptance else world.profile.acceptance
         )
         if by_acceptance:
-            seconds = fixed_seconds(world.profile, depth, requests, context)
+            seconds = fixed_seconds(world.profile, mode, requests, context)
         else:
-            seconds = world.seconds(depth, requests, context)
+            seconds = world.seconds(mode, requests, context)
 
-        if depth:
-            accepted = np.minimum(draws.geometric(1 - chance, requests) - 1, depth).tolist()
-            switch.verified(depth, accepted)
-            other.observe(accepted)
-        if rng.random() > PREFILL_CHANCE and learner.timed:
+        trust = switch.trust
+        if mode:
+            accepted, guesses = text.verify_alike(mode, trust, chance, requests)
+            if by_acceptance:
+                other.observe(accepted)
+            else:
+                switch.verified(mode, accepted, guesses, trust)
+        if not by_acceptance and rng.random() > PREFILL_CHANCE and learner.timed:
             reading = measured(seconds, world.noise, rng)
-            learner.timings.append(Timing(depth, requests, context, reading))
+            learner.timings.append(Timing(mode, requests, context, reading))
 
-        seconds += world.server.resume_seconds if depth and not previous else 0
-        outcome.tokens += requests * world.tokens(chance, depth)
+        seconds += world.server.resume_seconds if drafted_of(mode) and not previous else 0
+        tokens = requests * text.tokens(mode, trust, chance)
+        outcome.tokens += tokens
         outcome.oracle_tokens += seconds * world.best_rate(requests, context, chance)
         outcome.seconds += seconds
         outcome.trial_seconds += seconds * (policy.trials - trials)
-        outcome.steps.append((depth, requests, context))
+        outcome.steps.append((mode, requests, context))
+        outcome.yields.append(tokens)
         outcome.ends.append(outcome.seconds)
-        previous = depth
+        previous = drafted_of(mode)
     return outcome
 
 
@@ -164,14 +182,12 @@ def recovery_steps(profile: Profile, requests: int, noise: float, seed: int) -> 
         return 0.05 if phase <= step < 2 * phase else profile.acceptance
 
     world = World(profile, lambda _: requests, noise, seed, math.inf, acceptance)
-    steps = simulate(world, steps=3 * phase).steps
+    outcome = simulate(world, steps=3 * phase)
 
     def recovered(start: int) -> int:
-        chance, run = acceptance(start), steps[start : start + phase]
+        chance, run = acceptance(start), outcome.steps[start : start + phase]
         best = world.best_rate(*run[0][1:], chance)
-        tokens = np.convolve(
-            [n * world.tokens(chance, d) for d, n, _ in run], [1] * window, "valid"
-        )
+        tokens = np.convolve(outcome.yields[start : start + phase], [1] * window, "valid")
         seconds = np.convolve([world.seconds(*step) for step in run], [1] * window, "valid")
         good = np.flatnonzero(tokens / seconds >= 0.95 * best)
         return int(good[0]) if len(good) else phase

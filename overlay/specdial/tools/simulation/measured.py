@@ -28,6 +28,8 @@ def read_table(path: Path) -> Table:
             f"{path} needs a sweep of two loads or more, with plain and always (or off and on)."
         )
     facts = result.variants.get(on[0]["variant"], {})
+    if facts.get("algorithm") == methods.LOOKUP_ALONE:
+        raise SpecdialError(f"{path} is of a server with no draft, which simulate cannot model.")
     tokens = max(facts.get("num_draft_tokens") or 0, 2)
     method = methods.find(facts.get("algorithm")) or methods.named("EAGLE")
     depth, _, topk = method.shape(facts.get("num_steps"), tokens, facts.get("eagle_topk"))

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from specdial.control.modes import depth_of, drafted_of
 from specdial.control.policy import verified_tokens
 
 # Of a block's cost for each token, the draft's part. Assumed: 5 layers beside the target's 32.
@@ -31,19 +32,25 @@ class Profile:
     measured_batch: int = 0  # the largest that its source has, or 0 if all is assumed
     measured_depths: bool = False  # whether `auto` must keep to `depth`, as the measured server did
     drafts_a_block: bool = False  # so that only verifying gets cheaper at a lower depth
+    repeats: float = 0  # the share of the answers' tokens that repeat earlier text
+
+    @property
+    def drafts_a_chain(self) -> bool:
+        return self.topk == 1 and self.tokens == self.depth + 1
 
     def width(self, depth: int) -> int:
         return verified_tokens(depth, self.depth, self.tokens, self.topk)
 
-    def seconds(self, depth: int, requests: int, context: float, padded: int = 0) -> float:
+    def seconds(self, mode: int, requests: int, context: float, padded: int = 0) -> float:
         """A graph computes on `padded` rows, but reads only what the real ones need."""
+        depth, drafted = depth_of(mode), drafted_of(mode)
         drafts = self.width(depth) - 1
         # A quarter of drafting is the extend and the verify's bookkeeping, whatever the depth.
-        drafting = self.drafting * (0.25 + 0.75 * depth / self.depth) if depth else 0
+        drafting = self.drafting * (0.25 + 0.75 * drafted / self.depth) if depth else 0
         paid: float = drafts
-        if self.drafts_a_block and depth:
-            drafting = self.drafting
-            paid += BLOCK_SHARE * (self.tokens - 1 - drafts)
+        if self.drafts_a_block:
+            drafting = self.drafting if drafted else drafting
+            paid += BLOCK_SHARE * ((self.tokens - 1) * (drafted > 0) - drafts)
         compute = max(requests, padded) * (self.per_request + self.per_draft_token * paid)
         weights = self._weights(requests * (1 + drafts))
         target = math.hypot(weights, compute) if self.roofline else weights + compute

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from specdial.control.costs import Timing
+from specdial.control.modes import depth_of, drafted_of
 from specdial.control.switch import Load
 from specdial.files.arrivals import Arrival
 from specdial.tools.simulation.engine import measured
@@ -51,10 +52,10 @@ class _Run:
         self.server = server
         self.noise = noise
         self.rng = random.Random(seed)
-        self.draws = np.random.default_rng(seed)
+        self.text = server.text(seed)
         self.switch = server.switch()
         mean = min(max(server.profile.acceptance, 0.01), 0.99)
-        chances = self.draws.beta(AGREEMENT * mean, AGREEMENT * (1 - mean), len(arrivals))
+        chances = self.text.draws.beta(AGREEMENT * mean, AGREEMENT * (1 - mean), len(arrivals))
         logs = np.log(chances.clip(1e-9, 1 - 1e-9)).tolist()
         self.coming = deque(zip(arrivals, logs, strict=True))
         self.prefilling: deque[_Request] = deque()
@@ -62,7 +63,7 @@ class _Run:
         self.free = server.kv_tokens
         self.context = 0  # tokens, over the running requests
         self.now = 0.0
-        self.depth = 1  # of the last decode step
+        self.drafted = 1  # guesses, in the last decode step
         self.served = Served()
 
     def run(self) -> Served:
@@ -110,27 +111,27 @@ class _Run:
 
     def _decode(self) -> None:
         requests, learner = len(self.running), self.switch.learner
-        depth = self.switch.decode(Load(requests, requests))
+        mode = self.switch.decode(Load(requests, requests))
         context = self.context / requests
-        seconds = self.server.seconds(depth, requests, context)
-        timing = Timing(depth, requests, context, measured(seconds, self.noise, self.rng))
-        if depth and not self.depth:
+        seconds = self.server.seconds(mode, requests, context)
+        timing = Timing(mode, requests, context, measured(seconds, self.noise, self.rng))
+        if drafted_of(mode) and not self.drafted:
             seconds += self.server.resume_seconds
-        self.depth = depth
+        self.drafted = drafted_of(mode)
         self.now += seconds
-        self.served.steps.append((self.now, requests, depth, seconds))
-        self._advance(depth)
+        self.served.steps.append((self.now, requests, depth_of(mode), seconds))
+        self._advance(mode)
         # A real server cannot tell a step's end from the idle time after it.
         if learner.timed and self.switch.measuring and self.running:
             learner.timings.append(timing)
 
-    def _advance(self, depth: int) -> None:
+    def _advance(self, mode: int) -> None:
         accepted = [0] * len(self.running)
-        if depth:
-            draws = self.draws.standard_exponential(len(self.running)).tolist()
-            pairs = zip(draws, self.running, strict=True)
-            accepted = [min(int(-draw / request.log_chance), depth) for draw, request in pairs]
-            self.switch.verified(depth, accepted)
+        if mode:
+            logs = np.array([request.log_chance for request in self.running])
+            trust, mean = self.switch.trust, self.server.profile.acceptance
+            accepted, guesses = self.text.verify(mode, trust, mean, logs)
+            self.switch.verified(mode, accepted, guesses, trust)
         self.context += len(accepted) + sum(accepted)
         ended = False
         for request, drafts in zip(self.running, accepted, strict=True):
