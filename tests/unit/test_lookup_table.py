@@ -3,6 +3,7 @@
 import random
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
@@ -10,6 +11,7 @@ from specdial.control.switch import Load
 from specdial.runtime.base import Step
 from specdial.runtime.lookup import chances, scan
 from specdial.runtime.lookup.proposer import Lookup
+from specdial.runtime.requests.declining import on_device
 from support.lookups import VOCABULARY, looked_up, random_query, random_text
 
 STEP, CPU = Step(7, False, Load(1, 1)), torch.device("cpu")
@@ -111,3 +113,12 @@ def test_logits_in_slices_make_the_guess_certain():
     for rank, logits in enumerate(slices):
         chances.edit_logits(logits, GUESSES, SPLICED, start=2 * rank)
     assert torch.allclose(torch.cat(slices, 2).softmax(2), EXPECTED)
+
+
+def test_an_array_reaches_a_gpu_through_pinned_memory(monkeypatch):
+    """torch refuses to make a pinned tensor from an array, and only a GPU asks for one."""
+    calls = []
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda host: calls.append("pin") or host)
+    monkeypatch.setattr(torch.Tensor, "to", lambda host, *_, **how: calls.append(how) or host)
+    assert on_device(np.arange(3), "cuda").tolist() == [0, 1, 2]
+    assert calls == ["pin", {"non_blocking": True}]

@@ -7,7 +7,7 @@ only on the text before them. In each function, `spliced` marks them by request 
 import torch
 from torch import Tensor
 
-IMPOSSIBLE = -3e4  # A logit that fits in every type. With minus infinity a slice could be all NaN.
+IMPOSSIBLE = -1e30  # A logit, at any temperature. With minus infinity a slice could be all NaN.
 
 
 def probabilities(own: Tensor | None, guesses: Tensor, spliced: Tensor, vocabulary: int) -> Tensor:
@@ -31,7 +31,7 @@ def candidates(
 
 def edit_logits(logits: Tensor, guesses: Tensor, spliced: Tensor, start: int = 0) -> None:
     """In place. A rank may hold only the slice of the vocabulary that begins at `start`."""
-    logits.masked_fill_(spliced[..., None], IMPOSSIBLE)
+    logits.masked_fill_(spliced[..., None], max(IMPOSSIBLE, torch.finfo(logits.dtype).min))
     columns = guesses[..., None] - start
     held = spliced[..., None] & (columns >= 0) & (columns < logits.shape[2])
     columns = columns.clamp(0, logits.shape[2] - 1)

@@ -37,21 +37,23 @@ def _score(
         wanted = tl.load(roots + request).to(tl.int32)
         alive = distances <= held
         matched = tl.zeros([BLOCK], tl.int32)
-        # Few places hold the root, so the later rounds load next to nothing.
-        for back in tl.static_range(LONGEST):
-            if back > 0:
-                cell = text + tl.maximum(length - back, 0) % columns
-                wanted = tl.load(cell, mask=back <= held, other=-1)
-                wanted = tl.where(wanted < 0, -2, wanted)  # A missing token matches nothing.
+        end, back = length % columns, 0 * length
+        # Few places hold the root, so most blocks are done after a few rounds.
+        while back < LONGEST:
             alive = alive & (distances + back <= held)
-            cells = text + tl.maximum(length - distances - back, 0) % columns
+            cells = end - distances - back
+            cells = text + tl.where(cells < 0, cells + columns, cells)  # cheaper than a remainder
             alive = alive & (tl.load(cells, mask=alive, other=-1) == wanted)
             matched += alive.to(tl.int32)
+            back = tl.where(tl.max(alive.to(tl.int32), 0) > 0, back + 1, LONGEST)
+            cell = text + tl.maximum(length - back, 0) % columns
+            wanted = tl.load(cell, mask=back <= held, other=-1)
+            wanted = tl.where(wanted < 0, -2, wanted)  # A missing token matches nothing.
         score = tl.max(matched * DISTANCES + DISTANCES - distances, 0)
     tl.store(scores + request * blocks + block, score)
 
 
-@triton.jit(do_not_specialize=["stride", "drafted", "depth", "trust", "blocks"])
+@triton.jit(do_not_specialize=["stride", "step", "drafted", "depth", "trust", "blocks"])
 def _splice(
     table: tl.tensor,
     rows: tl.tensor,
@@ -64,6 +66,7 @@ def _splice(
     columns: int,
     vocabulary: int,
     stride: int,
+    step: int,
     drafted: int,
     depth: int,
     trust: int,
@@ -90,7 +93,7 @@ def _splice(
     back = distance - 1 - lanes % distance
     found = tl.load(text + (length - back) % columns, used & (back > 0), other=-1).to(tl.int64)
     found = tl.where((found >= 0) & (found < vocabulary), found, root)
-    own = tl.load(drafts + request * stride + lanes, lanes < drafted, other=-1).to(tl.int64)
+    own = tl.load(drafts + request * stride + lanes * step, lanes < drafted, other=-1).to(tl.int64)
     chosen = tl.where((lanes < drafted) & (matched < trust), own, found)
 
     tl.store(guesses + request * depth + lanes, chosen, used)
@@ -104,7 +107,7 @@ def _splice(
 def splice(table: Tensor, query: Query) -> tuple[Tensor, Tensor]:
     requests, drafted = query.drafts.shape
     columns, blocks = table.shape[1], triton.cdiv(query.reach, BLOCK)
-    inputs = table, query.rows, query.lengths, query.roots.contiguous()
+    inputs = table, query.rows, query.lengths.contiguous(), query.roots.contiguous()
     scores = table.new_empty((requests, blocks))
     guesses = table.new_empty((requests, query.depth), dtype=torch.int64)
     notes = table.new_empty((requests, 3), dtype=torch.int64)
@@ -114,7 +117,7 @@ def splice(table: Tensor, query: Query) -> tuple[Tensor, Tensor]:
     _splice[requests,](
         *inputs,
         query.drafts if drafted else guesses,  # An empty tensor has no address.
-        *(scores, guesses, notes, columns, query.vocabulary, query.drafts.stride(0)),
+        *(scores, guesses, notes, columns, query.vocabulary, *query.drafts.stride()),
         *(drafted, query.depth, query.trust, blocks),
         *(SCORES, max(triton.next_power_of_2(query.depth), LEAST_LANES), DISTANCES),
     )

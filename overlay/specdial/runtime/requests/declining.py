@@ -12,8 +12,9 @@ def on_device(
     values: Sequence[Any] | NDArray[Any], device: Any, dtype: torch.dtype = torch.int64
 ) -> Tensor:
     """From pinned memory, since a copy from any other waits for the stream."""
-    pinned = torch.device(device).type == "cuda"
-    host = torch.tensor(values, dtype=dtype, device="cpu", pin_memory=pinned)
+    host = torch.tensor(values, dtype=dtype, device="cpu")
+    if torch.device(device).type == "cuda":  # torch cannot make a pinned tensor from an array.
+        host = host.pin_memory()
     return host.to(device, non_blocking=True)
 
 
