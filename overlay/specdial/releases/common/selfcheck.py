@@ -81,7 +81,8 @@ class Checker:
             raise CannotCheck("SGLANG_SIMULATE_ACC_LEN makes verify accept wrong tokens")
         scheduler, switch, driver = self.scheduler, self.switch, self.driver
         full, args = switch.full_depth, self.budget.preview.args
-        shape = full, self.budget.widest, args.speculative_eagle_topk or 1
+        deepest = max(map(depth_of, switch.modes))
+        shape = deepest, self.budget.widest, args.speculative_eagle_topk or 1
         unsound: list[int] = []
         with switch.rehearsing() as policy:
             rehearsal = self.rehearsal(scheduler, driver, policy, self._prefill_tokens())
@@ -91,7 +92,8 @@ class Checker:
                 raise CannotCheck("its requests do not fit in the context or the KV pool")
 
             def check(*lengths: int) -> SelfCheck:
-                return SelfCheck(rehearsal, full, lengths, scheduler.model_config, self.group)
+                config = scheduler.model_config
+                return SelfCheck(rehearsal, full, lengths, config, self.group, deepest)
 
             length, unchecked = _long_prompt(rehearsal, rehearsal.room(1, *shape))
             proof = Proof(check(*PROMPT_LENGTHS[:requests]), check(length) if length else None)

@@ -69,17 +69,19 @@ class Path(NamedTuple):
 
 
 def accepts(steps: Sequence[int], full: int, requests: int) -> list[list[int]]:
-    """How many drafts are right, by step and request. The first request's full step takes all."""
-    counts, start = (full, 0, 1, 1), steps.index(full)
+    """How many drafts are right, by step and request. Each request has one step that takes all, and
+    the first request's is the full one."""
+    depths = list(map(depth_of, steps))
+    counts, start = (max(depths), 0, 1, 1), steps.index(full)
     return [
         [min(depth, counts[(step - start + row) % len(counts)]) for row in range(requests)]
-        for step, depth in enumerate(steps)
+        for step, depth in enumerate(depths)
     ]
 
 
-def decoded_tokens(full: int) -> int:
+def decoded_tokens(deepest: int) -> int:
     """The most that a path's steps give a request: one each, and the drafts of `accepts`."""
-    return STEPS + full + 2
+    return STEPS + deepest + 2
 
 
 def difference(expected: Tensor, found: Tensor) -> float:
@@ -108,9 +110,19 @@ class SelfCheck:
     """Compares paths with the full depth on prompts of some lengths, which have their own noise."""
 
     def __init__(
-        self, rehearsal: Rehearsal, full_depth: int, lengths: Sequence[int], config: Any, group: Any
+        self,
+        rehearsal: Rehearsal,
+        full_depth: int,
+        lengths: Sequence[int],
+        config: Any,
+        group: Any,
+        deepest: int = 0,
     ) -> None:
-        """`config` is the target's ModelConfig, and `group` has every rank of this replica."""
+        """`config` is the target's ModelConfig, and `group` has every rank of this replica.
+
+        Lookup may verify more guesses than the full depth, up to the `deepest`.
+        """
+        self.tokens = decoded_tokens(max(full_depth, deepest))
         self.rehearsal, self.full_depth, self.lengths = rehearsal, full_depth, lengths
         self.vocabulary, self.group = config.vocab_size, group
         self.rounding = TOLERANCE[config.dtype]
@@ -167,7 +179,7 @@ class SelfCheck:
     def _reference(self, turn: int) -> Outcome:
         """It gets no right drafts, so that it covers any path's text and is no longer."""
         if turn not in self.references:
-            steps = [self.full_depth] * decoded_tokens(self.full_depth)
+            steps = [self.full_depth] * self.tokens
             self.references[turn] = self._sound_run(self._prompts(turn), self._prompts(turn), steps)
         return self.references[turn]
 
@@ -186,7 +198,7 @@ class SelfCheck:
         """Prefills of the reference's text are sound too, and take other kernels and shapes."""
         reference = self._reference(turn)
         pairs = list(zip(self.lengths, reference.texts, strict=True))
-        for extra in range(1, decoded_tokens(self.full_depth) + 1):
+        for extra in range(1, self.tokens + 1):
             starts = [text[: length + extra] for length, text in pairs]
             yield largest_difference(reference, self._sound_run(starts, starts, ()))
         # No path is to blame for what the full depth's own accepted drafts do.
