@@ -12,6 +12,7 @@ from typing import Any
 
 from specdial.errors import check_all
 from specdial.releases import adapters, gate
+from specdial.releases.common import lookup_flags
 from specdial.runtime.requests import accept_rates, opt_out, scoring
 from specdial.runtime.requests.streams import token_by_token
 from specdial.wrapping import on_import, replace, wrap
@@ -31,6 +32,7 @@ def respell(words: list[str]) -> list[str]:
 
 def translate(release: str, server_args: Any) -> None:
     """Before the server's arguments are resolved. It turns other ways to ask into SGLang's."""
+    gate.check_tree(release)
     adapters.launch(release).translate(server_args)
 
 
@@ -42,11 +44,17 @@ def configure(release: str, server_args: Any) -> None:
     gate.check_tree(release)
     launch = adapters.launch(release)
     args, target = launch.with_target(server_args)
+    lookup_flags.require_feature(args)
     check_all(
         lambda: launch.configure(server_args),
         lambda: require_release(args, release),
         lambda: require_sound(release, args, target),
     )
+
+
+def explain(server_args: Any, error: BaseException) -> None:
+    """When SGLang refuses arguments that specdial has added to. It may raise a plainer error."""
+    lookup_flags.explain(server_args, error)
 
 
 def split_runs(events: Any, tokenizer: Any, sampling: dict[str, Any], incremental: bool) -> Any:
@@ -70,10 +78,11 @@ def receive(manager: Any) -> None:
     """In each tokenizer manager, if the switch is in use."""
     from specdial.releases.common.launch import has_room_beyond_context
 
-    gate.check_tree()
+    args, _ = adapters.launch(gate.check_tree()).with_target(manager.server_args)
     gate.refuse_requests(manager)
     wrap(manager, "generate_request", opt_out.generate)
-    wrap(manager, "generate_request", scoring.generate)
+    if not lookup_flags.is_alone(args):  # With no draft, scoring is a plain server's.
+        wrap(manager, "generate_request", scoring.generate)
     if has_room_beyond_context(manager.model_config):  # so a request gets a plain server's context
         replace(manager, num_reserved_tokens=0)
 

@@ -11,10 +11,10 @@ import pytest
 from specdial.errors import SpecdialError
 from specdial.operating.client import greedy
 from specdial.tools.server import CPU_ENVIRONMENT, CPU_FLAGS, Server
-from support import HAS_V1, since
+from support import HAS_V1
 from support.runs import prompts
 
-NO_LOOKUP = ["--speculative-lookup", "off"] if since("1.0.1") else []
+NO_LOOKUP = ["--speculative-lookup", "off"]
 THRESHOLD = "--speculative-disable-batch-threshold"
 RESUME = "--speculative-resume-batch-threshold"
 

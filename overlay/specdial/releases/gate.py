@@ -34,12 +34,14 @@ ROUTES = {
 }
 
 
-def check_tree(release: str | None = None) -> None:
-    """Stops a half-patched server, and notes what this process's SGLang lacks."""
+def check_tree(release: str | None = None) -> str:
+    """Stops a half-patched server, and notes what this SGLang lacks. Returns its release."""
     import sglang
 
     tree = Tree(Path(sglang.__file__).parent)
-    features.lacking.update(patcher.require_applied(tree, release or patcher.release_of(tree)))
+    release = release or patcher.release_of(tree)
+    features.lacking.update(patcher.require_applied(tree, release))
+    return release
 
 
 def refuse_launch(args: Any, target: Any) -> None:

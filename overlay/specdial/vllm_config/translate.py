@@ -146,8 +146,6 @@ def _choose_method(result: Translation, args: Any, locate: Locate) -> tuple[str 
             f"{result.method} needs. Use a later release, or another method."
         )
 
-    if result.method == method.SUFFIX and not hasattr(args, LOOKUP):
-        raise ConfigError("method suffix needs SGLang 1.0.1. Use that release, or method ngram.")
     if result.method in ("ngram", method.SUFFIX):
         if model not in (None, result.method) and not named_ngram:
             raise ConfigError(

@@ -54,6 +54,15 @@ _GEMMA = Launch(
 )
 _GLM_5 = Launch("h200", latent.GLM_5, f"--tp 8 {chain('EAGLE', 5)}")
 
+# With no speculative method. Without our flags, each is a plain server.
+PLAIN_LAUNCHES = {
+    "qwen3-8b-plain": Launch("h200", qwen.QWEN3_8B, ""),
+    "qwen3-8b-plain-b200": Launch("b200", qwen.QWEN3_8B, "--tp 2 --page-size 64"),
+    "gemma-4-31b-plain": Launch("h200", grouped.GEMMA_4_31B, "--tp 2 --mem-fraction-static 0.85"),
+    "deepseek-v3-dp-plain": Launch("h200", latent.DEEPSEEK_V3, "--tp 8 --attn-dp-size 8"),
+    "qwen3-next-plain": Launch("h100", qwen.QWEN3_NEXT, "--tp 4"),
+    "nemotron-30b-plain": Launch("h200", grouped.NEMOTRON_30B, ""),
+}
 LAUNCHES = {
     "qwen3-8b-eagle3": Launch("h200", qwen.QWEN3_8B, EAGLE3, qwen.QWEN3_8B_EAGLE3),
     "qwen3-8b-dflash": Launch("h200", qwen.QWEN3_8B, DFLASH, qwen.QWEN3_8B_DFLASH),
@@ -170,4 +179,5 @@ LAUNCHES = {
         f"{DSPARK} --attention-backend flashinfer --speculative-draft-attention-backend flashinfer",
         draft=dspark_for(qwen.QWEN3_27B.config["text_config"]),
     ),
+    **PLAIN_LAUNCHES,
 }

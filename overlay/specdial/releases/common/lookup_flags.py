@@ -1,8 +1,10 @@
 """Whether a launch looks up guesses in its requests' own text, and how many it may verify."""
 
+import re
 from typing import Any
 
-from specdial.catalog import methods
+from specdial.catalog import features, methods
+from specdial.catalog.supported import releases_with
 from specdial.control.settings import LOOKUP, THRESHOLD, flag
 from specdial.errors import SpecdialError
 from specdial.quoting import shown
@@ -28,6 +30,37 @@ def asked(args: Any) -> str | None:
 def is_alone(args: Any) -> bool:
     """Whether lookup makes all the guesses."""
     return asked(args) == ON and str(args.speculative_algorithm).upper() == "NGRAM"
+
+
+def is_implied(args: Any) -> bool:
+    """Whether our flags ask for lookup alone, before anything is resolved."""
+    draft = getattr(args, "speculative_draft_model_path", None)
+    return args.speculative_algorithm is None and draft is None and asked(args) != OFF
+
+
+def require_feature(args: Any) -> None:
+    if asked(args) == ON and (why := features.why_not(features.LOOKUP)):
+        raise SpecdialError(
+            f"{flag(LOOKUP)} on and vLLM's method suffix need lookup, but {why}. Remove that, or "
+            f"use an unedited SGLang {releases_with(features.LOOKUP)}."
+        )
+
+
+def cannot_run_alone(reason: str, way_out: str = "") -> SpecdialError:
+    remove = f"{way_out}, or remove" if way_out else "Remove"
+    return SpecdialError(
+        f"With no draft, specdial guesses by lookup, but {reason}. {remove} {flag(THRESHOLD)}."
+    )
+
+
+def explain(server_args: Any, error: BaseException) -> None:
+    """SGLang's refusal speaks of a method that the operator never asked for."""
+    is_ours = isinstance(error, SpecdialError)
+    if is_ours or ("specdial", ALONE) not in server_args._resolved_overrides:
+        return
+    if re.search("speculat|ngram", str(error), re.IGNORECASE):
+        said = f'which refuses this launch: "{str(error).strip()}"'
+        raise cannot_run_alone(f"that runs in SGLang's speculation for NGRAM, {said}") from None
 
 
 def why_off(args: Any, wish: str | None, auto: bool, obstacle: str | None) -> str | None:

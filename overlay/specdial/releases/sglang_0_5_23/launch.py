@@ -140,7 +140,7 @@ def _hybrid_limits(server_args: Any, args: Any) -> dict[str, int]:
         changes[MAX_BATCH] = int(settings.graph_ceiling)
     # Without the radix cache SGLang would allocate a state for every request of the cap.
     pooled = not (args.disable_radix_cache or dispatch.room(args))
-    if pooled and server_args.max_running_requests is None:
+    if pooled and server_args.max_running_requests is None and not lookup_flags.is_alone(args):
         largest, ranks = args.cuda_graph_config.decode.max_bs, launch.attention_ranks(args)
         changes["max_running_requests"] = launch.lifted_cap(settings, ranks, largest)
     return changes
@@ -166,6 +166,11 @@ def review(server_args: Any) -> None:
         declare_resolution(server_args, "specdial", **changes)
     if changes := _hybrid_limits(server_args, args):
         declare_resolution(server_args, "specdial", **changes)
+    if lookup_flags.is_alone(args) and is_hybrid(server_args) and MAX_BATCH not in changes:
+        raise lookup_flags.cannot_run_alone(
+            "this hybrid launch would keep a state for every guess of every request, and so run "
+            "fewer requests at once"
+        )
 
 
 def _refuse_variants(server_args: Any, args: Any) -> None:

@@ -1,23 +1,38 @@
 """The driver of a server that has no draft. It keeps NGRAMWorker's verify, without its trie."""
 
 import functools
+from types import SimpleNamespace
 from typing import Any, NoReturn
 
 import numpy as np
 import torch
+from sglang.srt.managers import scheduler
+from sglang.srt.managers.req import Req
+from sglang.srt.model_executor.forward_batch_info import ForwardBatch, ForwardMode
+from sglang.srt.sampling.verify_rows import VerifyRows
 from sglang.srt.speculative import ngram_worker
+from sglang.srt.speculative.eagle_utils import TreeMaskMode, default_tree_mask_mode
+from sglang.srt.speculative.eagle_worker_common import build_eagle_verify_input
 from sglang.srt.speculative.ngram_info import NgramVerifyInput
+from sglang.srt.speculative.spec_utils import prepare_mamba_track_for_verify
 from torch import Tensor
 
 from specdial.catalog.methods import TRIE
 from specdial.control.modes import Lookups
-from specdial.releases.sglang_0_5_23.decode import Decoder, is_ordinary
+from specdial.releases.sglang_0_5_23.decode import Decoder, as_plain_server, is_ordinary
 from specdial.releases.sglang_0_5_23.driver import CaptureSite
 from specdial.releases.sglang_0_5_23.ngram import NgramDepths, NgramDriver, last_tokens
 from specdial.runtime.base import Batch, Driver, Forward, Result, Worker
+from specdial.runtime.requests.sampling import SAMPLING_MASK
 from specdial.runtime.upkeep.choice import Extend
 from specdial.runtime.upkeep.ways import NeverBehind
-from specdial.wrapping import replace, swapped
+from specdial.wrapping import replace, swapped, wrap
+
+# What n-gram's input to a verify has in common with EAGLE's.
+CHAIN = (
+    *("draft_token", "draft_token_num", "custom_mask", "positions"),
+    *("retrieve_index", "retrieve_next_token", "retrieve_next_sibling"),
+)
 
 
 class NoTrie:
@@ -68,9 +83,13 @@ class NoDraft(NeverBehind):
         pass
 
 
+def _roots(batch: Batch) -> Tensor:
+    return last_tokens(batch) if batch.reqs else batch.seq_lens.new_empty(0)
+
+
 class LookupDecoder(Decoder):
     def _roots(self, batch: Batch) -> Tensor:
-        return last_tokens(batch)
+        return _roots(batch)
 
     def _next_input(self, tokens: Tensor, lens: Tensor) -> Any:
         width = self.draft.full_width
@@ -83,26 +102,19 @@ class LookupDecoder(Decoder):
 
 
 @functools.lru_cache(256)
-def _blank_chains(requests: int, width: int) -> tuple[np.ndarray, np.ndarray]:
-    """Tokens and masks, as the trie would give them."""
-    masks = np.tile(np.tri(width, dtype=bool).ravel(), requests)
-    return np.zeros(requests * width, dtype=np.int64), masks
+def _links(requests: int, depth: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """The parents and the nodes of chains, as EAGLE's draft would give them."""
+    nodes = torch.arange(depth, device=device).repeat(requests, 1)
+    return (nodes - 1 if depth > 1 else nodes[:, :0]), nodes
 
 
-@functools.cache
-def _unseen(width: int, device: torch.device) -> Tensor:
-    """Each pair of a node and a later one, which it must not see."""
-    return torch.triu_indices(width, width, 1, device=device)
-
-
-def _causal_mask(batch: Batch, width: int) -> Tensor:
-    """Each request has a row for each node, over its context and the nodes."""
-    spans = batch.seq_lens[:, None] + width
-    node, later = _unseen(width, spans.device)
-    starts = (spans.cumsum(0) - spans) * width
-    size = (sum(batch.seq_lens_cpu.tolist()) + len(spans) * width) * width
-    hidden = starts + (node + 1) * spans - width + later
-    return spans.new_ones(size, dtype=torch.bool).index_fill_(0, hidden.flatten(), False)
+def _cut_padding(stock: Any, batch: Any, output: Any) -> None:
+    """On an idle DP rank SGLang cuts the states for a draft too, and here there are none."""
+    if output.hidden_states is None:
+        with swapped(output, hidden_states=batch.input_ids):
+            stock(batch, output)
+    else:
+        stock(batch, output)
 
 
 def build(site: CaptureSite) -> Driver:
@@ -116,35 +128,74 @@ class LookupDriver(NgramDriver):
     def _lookups(self, depths: list[int]) -> Lookups:
         return Lookups(has_draft=False)
 
+    @property
+    def declined(self) -> tuple[str, ...]:
+        return (*super().declined, SAMPLING_MASK)
+
     def hook_worker(self) -> None:
         super().hook_worker()
         replace(self.worker, insert_prompt_tails=lambda batch: None)
+        replace(ngram_worker, VerifyRows=SimpleNamespace(tree=self._rows))
+        wrap(scheduler, "decide_needs_cpu_seq_lens", self._needs_host_lengths)
+        wrap(ForwardBatch, "post_forward_mlp_sync_batch", _cut_padding)
+        # These serve requests that a plain server takes, and that SGLang's speculation does not.
+        replace(scheduler, validate_spec_sampling_mask_request=lambda *_: None)
+        replace(Req, is_prefill_only=property(lambda req: req.sampling_params.max_new_tokens == 0))
+
+    def _needs_host_lengths(self, stock: Any, backends: Any) -> bool:
+        """The trie's masks need them, so the host would wait for each verify to end."""
+        with as_plain_server(self.depths.target):
+            return bool(stock(backends))
+
+    def _rows(self, verify: Any, **_: Any) -> Any:
+        """A watermark reads the mask, which spans the context only if the backend reads it too."""
+        own = self.depths.target.attn_backend.verify_mask
+        mode = default_tree_mask_mode() if own is None else own.mode
+        whole = self.step.depth > 0 and mode == TreeMaskMode.FULL_MASK
+        return VerifyRows.tree(verify, full_mask=whole)
 
     def _off(self, stock: Forward, batch: Batch, lens: Tensor, kwargs: dict[str, Any]) -> Result:
         decoder = self.depths.decoder
-        if decoder and is_ordinary(batch) and not self.step.eager:
+        if decoder and (not batch.reqs or (is_ordinary(batch) and not self.step.eager)):
             with self.depths.at(0):
                 return decoder.step(batch, lens)
         return super()._off(stock, batch, lens, kwargs)
 
     def _prepare(self, stock: Any, batch: Batch) -> None:
-        step = self.step
-        if step.prefill or not step.depth:
+        step, width = self.step, self.step.depth + 1
+        if step.prefill or (batch.reqs and not step.depth):
             super()._prepare(stock, batch)
             return
-        assert self.lookup is not None
-        roots, width = last_tokens(batch), step.depth + 1
-        guesses = self.lookup.propose(batch, step, roots, None, step.depth).guesses
-        blank = _blank_chains(len(roots), width)
-        with (
-            swapped(ngram_worker, USE_FULL_MASK=False),  # it is built request by request
-            swapped(self.worker, _prepare_draft_tokens=lambda _: blank),
-        ):
-            stock(batch)
-        torch.cat([roots[:, None], guesses], 1, out=batch.input_ids.view(-1, width))
-        batch.spec_info.custom_mask = _causal_mask(batch, width)
+        chain = self._chain(batch)
+        if batch.reqs:
+            table, positions = batch.req_to_token_pool.req_to_token, chain.positions.view(-1, width)
+            batch.out_cache_loc = table[batch.req_pool_indices[:, None], positions].flatten().long()
+            batch.forward_mode, batch.input_ids = ForwardMode.TARGET_VERIFY, chain.draft_token
+            prepare_mamba_track_for_verify(batch)
+        batch.spec_info = NgramVerifyInput(**{name: getattr(chain, name) for name in CHAIN})
         if self._read_on_host(batch):
-            self.worker.staged_tree_parts = blank[1], batch.input_ids.cpu().numpy()
+            masks = np.tile(np.tri(width, dtype=bool).ravel(), len(batch.reqs))
+            self.worker.staged_tree_parts = masks, chain.draft_token.cpu().numpy()
+
+    def _chain(self, batch: Batch) -> Any:
+        """EAGLE's builder stays on the device, and writes only the mask that the backend reads."""
+        step, roots = self.step, _roots(batch)
+        guesses = None  # An idle DP rank has none.
+        if self.lookup and batch.reqs:
+            guesses = self.lookup.propose(batch, step, roots, None, step.depth).guesses
+        return build_eagle_verify_input(
+            batch,
+            SimpleNamespace(bonus_tokens=roots),
+            *_links(len(roots), step.depth, roots.device),
+            guesses,
+            None,
+            target_worker=self.worker.target_worker,
+            topk=1,
+            num_steps=step.depth,
+            num_draft_tokens=step.depth + 1,
+            tree_mask_mode=default_tree_mask_mode(),
+            device=self.worker.device,
+        )
 
     def _update_trie(self, stock: Any, batch: Batch) -> None:
         pass

@@ -125,7 +125,7 @@ class NgramDriver(BaseDriver):
         batch.input_ids.copy_(tokens)
         if self.depths.decoder:  # it reads no mask
             return
-        visible = sum(batch.seq_lens_cpu.tolist()) + count
+        visible = sum(req.kv.kv_allocated_len for req in batch.reqs) + count  # More does no harm.
         batch.spec_info.custom_mask = tokens.new_ones(visible, dtype=torch.bool)
 
     def _read_on_host(self, batch: Batch) -> bool:

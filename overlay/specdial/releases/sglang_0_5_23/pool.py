@@ -11,9 +11,11 @@ from typing import Any, NamedTuple
 from sglang.srt.mem_cache import kv_cache_configurator
 from sglang.srt.mem_cache.kv_cache_configurator import KVCacheConfigurator
 from sglang.srt.runtime_context import get_context, get_schedule, get_spec
+from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 
 from specdial.releases.common import forecast
 from specdial.releases.common.launch import Preview
+from specdial.releases.common.lookup_flags import is_alone
 from specdial.releases.sglang_0_5_23.stock_limits import stock_shape
 from specdial.runtime.graphs.fit import Pool
 from specdial.runtime.upkeep.coverage import attention_ranks
@@ -51,7 +53,7 @@ def of(configurator: Any, available: Callable[[], int], preview: Preview) -> Poo
 
     # Stock speculation keeps all of a hybrid's scratch.
     whole = inspect.unwrap(KVCacheConfigurator._handle_max_mamba_cache)
-    with swapped(KVCacheConfigurator, _handle_max_mamba_cache=whole):
+    with swapped(KVCacheConfigurator, _handle_max_mamba_cache=whole), as_stock(configurator):
         stock = size(0, preview.stock_cap, **shape)
     return Pool(
         tokens=lambda taken, cap: size(taken, cap * attention_ranks(args)).tokens,
@@ -61,11 +63,20 @@ def of(configurator: Any, available: Callable[[], int], preview: Preview) -> Poo
     )
 
 
-def plain_cap(configurator: Any, kv_bytes: int) -> int:
-    """The cap that SGLang gives a server without speculation, which follows from its KV cache."""
-    with trying(None, {}):
-        tokens = configurator.config_from_budget(kv_bytes).max_total_num_tokens
+def plain_cap(configurator: Any, available: Callable[[], int]) -> int:
+    """The cap that SGLang gives a rank without speculation, which follows from its KV cache."""
+    with trying(None, {}), without_speculation(configurator):
+        tokens = configurator.config_from_budget(available()).max_total_num_tokens
         return int(configurator.resolve_max_num_reqs(tokens))
+
+
+def without_speculation(configurator: Any) -> contextlib.AbstractContextManager[None]:
+    return swapped(configurator, spec_algorithm=SpeculativeAlgorithm.NONE)
+
+
+def as_stock(configurator: Any) -> contextlib.AbstractContextManager[None]:
+    """Without our flags, a server that has lookup alone would not speculate."""
+    return without_speculation(configurator) if is_alone(get_spec()) else contextlib.nullcontext()
 
 
 @contextlib.contextmanager

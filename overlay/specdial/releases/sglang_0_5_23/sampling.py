@@ -69,6 +69,7 @@ class PipelineSampling:
         roots = LogitsProcessorOutput(next_token_logits=logits[::width].contiguous().clone())
         # The sampler keeps the ranks in agreement, as it does in plain decoding.
         tokens = self.sampler(roots, info, False, None, None, batch.seq_lens)
+        output.sampling_mask_output = roots.sampling_mask_output
         predict, lengths, accept_index = stock(verify, batch, output, logits, info, **kwargs)
         rows = on_device(self.rows, predict.device)
         keep_roots(rows, tokens, predict, accept_index)

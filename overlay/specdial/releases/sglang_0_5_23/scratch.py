@@ -10,8 +10,10 @@ from sglang.srt.layers.attention.linear import gdn_backend
 from sglang.srt.mem_cache import memory_pool
 from sglang.srt.mem_cache.kv_cache_configurator import KVCacheConfigurator
 from sglang.srt.model_executor.runner.eager_runner import EagerRunner
-from sglang.srt.runtime_context import get_context, get_schedule
+from sglang.srt.runtime_context import get_context, get_schedule, get_spec
 
+from specdial.releases.common.lookup_flags import is_alone
+from specdial.releases.sglang_0_5_23 import pool
 from specdial.releases.sglang_0_5_23.decode import as_plain_server
 from specdial.wrapping import swapped, wrap
 
@@ -19,8 +21,8 @@ from specdial.wrapping import swapped, wrap
 def keep_for(rows: int) -> None:
     """One more row is spare. It takes whatever lies beyond."""
 
-    def make_pool(stock: Any, pool: Any, **kwargs: Any) -> None:
-        stock(pool, **{**kwargs, "spec_state_size": min(kwargs["spec_state_size"], rows)})
+    def make_pool(stock: Any, states: Any, **kwargs: Any) -> None:
+        stock(states, **{**kwargs, "spec_state_size": min(kwargs["spec_state_size"], rows)})
 
     def places(stock: Any, *args: Any) -> Any:
         return stock(*args).clamp_(max=rows)
@@ -54,7 +56,13 @@ def states_take(stock: Any, configurator: Any, gib: float, rows: int) -> float:
         saved[:] = scratch_bytes(count, state_bytes, scale) - needed, state_bytes
         return needed
 
-    given = get_schedule().max_mamba_cache_size is not None
+    if configurator.spec_algorithm.is_none():
+        return float(stock(configurator, gib))
+    given, least = get_schedule().max_mamba_cache_size is not None, 0
+    if is_alone(get_spec()):  # It runs as many requests as a plain server, whatever that takes.
+        with pool.trying(None, {}), pool.without_speculation(configurator):
+            stock(configurator, gib)
+            least = get_schedule().max_mamba_cache_size
     with swapped(type(configurator), _spec_intermediate_bytes=staticmethod(for_fewer)):
         left = float(stock(configurator, gib))
     saved_bytes, state_bytes = saved
@@ -62,6 +70,6 @@ def states_take(stock: Any, configurator: Any, gib: float, rows: int) -> float:
         return left
     states, cap = get_schedule().max_mamba_cache_size, get_schedule().max_running_requests
     wanted = cap // configurator.attn_dp_size * configurator._calculate_mamba_ratio()
-    more = max(min(saved_bytes // state_bytes, wanted - states), 0)
+    more = max(min(saved_bytes // state_bytes, wanted - states), least - states, 0)
     get_context().override("specdial", max_mamba_cache_size=states + more)
     return left - float(more * state_bytes) / (1 << 30)

@@ -54,5 +54,6 @@ def left_for_kv(
         if rows and not as_stock:
             left = scratch.states_take(share, sizing, available / GIB, rows)
         else:
-            left = share(sizing, available / GIB)
+            with pool.as_stock(sizing):
+                left = share(sizing, available / GIB)
         return left * GIB, get_schedule().max_mamba_cache_size // sizing._calculate_mamba_ratio()

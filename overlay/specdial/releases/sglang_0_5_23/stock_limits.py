@@ -14,7 +14,7 @@ from sglang.srt.layers.logits_processor import LogitsProcessor
 from sglang.srt.runtime_context import get_exec, get_parallel, get_schedule, get_spec
 
 from specdial.releases.common.lookup_flags import ON, asked, is_alone
-from specdial.releases.sglang_0_5_23.facts import stock_cap
+from specdial.releases.sglang_0_5_23.facts import has_plain_cap, stock_cap
 from specdial.wrapping import on_import, wrap, wrap_everywhere
 
 SHAPE = ("speculative_num_steps", "speculative_eagle_topk", "speculative_num_draft_tokens")
@@ -39,10 +39,11 @@ def stock_shape(server_args: Any, target: Any) -> dict[str, int]:
 
 def keep(server_args: Any, target: Any) -> None:
     cap, shape = stock_cap(server_args), stock_shape(server_args, target)
+    given = None if has_plain_cap(server_args) else cap  # A plain server's arguments have none.
 
     @contextlib.contextmanager
     def as_stock() -> Iterator[None]:
-        with get_schedule().override(max_running_requests=cap), get_spec().override(**shape):
+        with get_schedule().override(max_running_requests=given), get_spec().override(**shape):
             yield
 
     @as_stock()

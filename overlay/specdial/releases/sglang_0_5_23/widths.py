@@ -26,7 +26,11 @@ def is_inkling(target: Any) -> bool:
 
 def has_room_for_width(server_args: Any, args: Any) -> bool:
     """False where verifying more tokens would mean fewer requests at once."""
-    target = model_config_of(server_args)
-    if is_hybrid(server_args) or dispatch.room(args) or window_request_bytes(args, target):
-        return False
-    return not any(getattr(args, field, False) for field in WHOLE_STEP_KERNELS)
+    return not (is_hybrid(server_args) or has_buffers_by_request(server_args, args))
+
+
+def has_buffers_by_request(server_args: Any, args: Any) -> bool:
+    """Whether SGLang sizes a large one by the cap on requests times the width of a verify."""
+    if dispatch.room(args) or window_request_bytes(args, model_config_of(server_args)):
+        return True
+    return any(getattr(args, field, False) for field in WHOLE_STEP_KERNELS)

@@ -25,8 +25,8 @@ from specdial.releases.sglang_0_5_23 import names, pool, recurrent, sampling, st
 from specdial.releases.sglang_0_5_23.bounds import mrope_by_offsets
 from specdial.releases.sglang_0_5_23.depths import GraphSizes
 from specdial.releases.sglang_0_5_23.driver import CaptureSite
+from specdial.releases.sglang_0_5_23.facts import has_plain_cap
 from specdial.releases.sglang_0_5_23.launch import scratch_follows_speculation
-from specdial.releases.sglang_0_5_23.lookup_launch import has_plain_cap
 from specdial.releases.sglang_0_5_23.tables import SharedTables
 from specdial.runtime.base import Driver, Group, Sampling, Scheduler
 from specdial.runtime.load import SharedLoad
@@ -88,11 +88,10 @@ class Wiring:
             if cap != get_schedule().max_running_requests:
                 get_context().override("specdial", max_running_requests=cap)
             needed = self.budget.cost.memory.total
+            if has_plain_cap(self.scheduler.server_args):
+                cap = pool.plain_cap(configurator, available) * get_parallel().attn_dp_size
+                get_context().override("specdial", max_running_requests=cap)
             left = int(available()) - needed
-            if left > 0 and has_plain_cap(self.scheduler.server_args):
-                get_context().override(
-                    "specdial", max_running_requests=pool.plain_cap(configurator, left)
-                )
         reserve.require_room(left, needed)
         return left
 

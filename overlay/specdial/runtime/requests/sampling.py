@@ -6,6 +6,7 @@ from typing import Any
 from specdial.control.switch import OPT_OUT, UNVERIFIABLE
 
 OWN_SEED = "its own sampling_seed"  # where only the requests that give a seed have one
+SAMPLING_MASK = "return_sampling_mask"
 SPECULATE = "speculate"  # the key in a request's custom_params
 
 
@@ -38,6 +39,7 @@ _USES: dict[str, Callable[[Any], Any]] = {
     "custom_logit_processor": lambda req: req.custom_logit_processor,
     "return_logprob": lambda req: req.return_logprob,
     "a grammar with ignore_eos": lambda req: req.grammar and req.sampling_params.ignore_eos,
+    SAMPLING_MASK: lambda req: req.return_sampling_mask,
     OPT_OUT: lambda req: _opts_out(req.sampling_params),
     "return_hidden_states": lambda req: req.return_hidden_states,
 }

@@ -190,13 +190,15 @@ def _is_outage(error: BaseException | None) -> bool:
 
 def _check_own_flags(given: dict[str, Any]) -> None:
     """For a launch that may have stopped before SGLang passed its flags on to specdial."""
-    from specdial.releases.common import launch
+    from specdial.releases.common import launch, lookup_flags
 
     unknown = ("speculative_num_steps", "speculative_num_draft_tokens", "speculative_eagle_topk")
     args = SimpleNamespace(**given | dict.fromkeys(unknown))
     for field in (*FIELDS, STATE, "speculative_algorithm"):
         setattr(args, field, None if given.get(field) is None else str(given[field]))
     args.pp_size = whole_number(str(given.get("pp_size")), 1) or 1
+    if lookup_flags.is_implied(args):
+        args.speculative_algorithm = lookup_flags.ALONE["speculative_algorithm"]
     if launch.uses_switch(args) and not given.get("speculative_config"):
         check_all(lambda: launch.read_settings(args), lambda: launch.refuse_unsupported(args))
 
