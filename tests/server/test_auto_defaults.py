@@ -24,11 +24,13 @@ def without_a_depth(tiny, worker, *more, environment=None):
 
 @pytest.mark.parametrize("worker", fleet.EACH_CLASS)
 def test_auto_picks_its_own_depths_and_has_graphs_beyond_48(tiny, worker):
-    flags = [SIZES, 2, 48, 64, "--context-length", 64]
+    flags = [SIZES, 2, 48, 64, "--context-length", 80]
     with without_a_depth(tiny, worker, *flags, environment=fleet.GRAPHS) as server:
         server.wait(timeout=300)
         fleet.assert_self_check_passed(server.log)
-        assert server.probe("graphs") == {depth: [2, 48, 64] for depth in (0, 1, 2, 3, 5, 7)}
+        graphs = server.probe("graphs")
+        assert (graphs.pop(15, [])[:2] == [2, 48]) == bool(fleet.LOOKUP)
+        assert graphs == {depth: [2, 48, 64] for depth in (0, 1, 2, 3, 5, 7)}
         assert "auto has graphs for batches up to 64 at depth 1, 64 at depth 2" in server.log
         crowd = [Request(prompt, 12) for prompt in prompts(60, longest=12)]
         result = run(server, crowd, "auto")

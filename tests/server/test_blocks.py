@@ -5,8 +5,9 @@ import json
 
 import pytest
 
+from specdial.control.modes import mode_of
 from specdial.tools.gpucheck import tiny_block
-from support import distribution, families, fleet, gpu_backends, since, trees
+from support import distribution, families, fleet, gpu_backends, lookups, since, splices, trees
 from support.runs import (
     ACCEPTED,
     ALWAYS,
@@ -173,8 +174,9 @@ def test_a_launch(tiny, worker, flags, variables):
 @pytest.mark.full
 def test_dp_attention_with_an_idle_rank(tmp_path, worker):
     qwen = fleet.tiny_models(tmp_path, target={"model_type": "qwen3"})  # Llama has no DP attention
-    with qwen.start(worker, *fleet.attention_dp(2), "--enable-dp-lm-head") as server:
+    with qwen.start(worker, *fleet.attention_dp(2), "--enable-dp-lm-head", *fleet.LOOKUP) as server:
         server.timeout = 60
+        lookups.assert_every_mode(qwen, server, **{fleet.RANK_KEY: 0})
         assert_serves_well(qwen, server, **{fleet.RANK_KEY: 0})
         (busy, _), (idle, _) = server.probe_all("record")
         assert [step["requests"] for step in idle] == [0] * len(busy)
@@ -244,11 +246,13 @@ def test_a_draft_without_biases_is_filled_for_all_layers_at_once(tiny, tmp_path,
 @pytest.mark.full
 def test_a_selector_draft_samples_from_the_target_at_each_depth(tiny, tmp_path):
     draft = with_draft(tiny_block.write_dflash2(tmp_path, tiny.target))
-    with tiny.start("dflash", *draft, environment=UNCOMPILED) as server:
+    with tiny.start("dflash", *draft, *fleet.LOOKUP, environment=UNCOMPILED) as server:
         assert_serves_well(tiny, server)
         p_value, accepted = distribution.fit(server, "flipping", distribution.exact(tiny))
         assert p_value > 0.001
         assert accepted > 50
+        faults = dict.fromkeys((FULL, 2), splices.stale_chances)
+        splices.assert_exact(tiny, server, {**faults, mode_of(3, 0): splices.spliced_too_late})
 
 
 @pytest.mark.full
@@ -257,12 +261,13 @@ def test_block_verification(tiny, tmp_path, worker):
     if worker == "dflash":  # only a selector samples its drafts
         flags = with_draft(tiny_block.write_dflash2(tmp_path, tiny.target))
     with tiny.start(
-        worker, *flags, condition="block_draft_by_blocks", environment=UNCOMPILED
+        worker, *flags, *fleet.LOOKUP, condition="block_draft_by_blocks", environment=UNCOMPILED
     ) as server:
         p_value, accepted = distribution.fit(server, "flipping", distribution.exact(tiny))
         assert "verified by blocks" in server.log
         assert p_value > 0.001
         assert accepted > 50
+        splices.assert_exact(tiny, server, {FULL: splices.stale_chances})
 
 
 @pytest.mark.full

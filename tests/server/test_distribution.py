@@ -2,7 +2,8 @@
 
 import pytest
 
-from support import fleet, since
+from specdial.control.modes import mode_of
+from support import fleet, since, splices
 from support.distribution import EVERYONE, REPEATING, REWARDS, exact, fit
 from support.runs import OPTS_OUT, assert_switched_cleanly, prompts, wave
 
@@ -28,13 +29,15 @@ def test_sampled_answers_follow_the_target(server, mode, expected):
 @pytest.mark.parametrize("condition", [None, "by_blocks"])
 @pytest.mark.full
 def test_with_rejection_sampling_answers_follow_the_target(tiny, expected, condition):
-    with tiny.start(
-        "overlap", "--speculative-use-rejection-sampling", condition=condition
-    ) as server:
+    flags = ["--speculative-use-rejection-sampling", *fleet.LOOKUP]
+    with tiny.start("overlap", *flags, condition=condition) as server:
         p_value, accepted = fit(server, "flipping", expected)
         assert p_value > 0.001
         assert accepted > 50
         assert_switched_cleanly(server, wave(prompts(5)), tiny.greedy(wave(prompts(5))))
+        # The answers are short, so the draft stops after one guess where lookup is to go on.
+        modes = (3, mode_of(3, 1), mode_of(3, 0))
+        splices.assert_exact(tiny, server, dict.fromkeys(modes, splices.stale_chances))
 
 
 @pytest.mark.full

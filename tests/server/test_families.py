@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from specdial.operating.client import RequestError
-from support import HAS_V1, RELEASE, families, fleet, limits, since
+from support import HAS_V1, RELEASE, families, fleet, limits, lookups, since
 from support.runs import ALWAYS, THRESHOLD, Request, prompts, relative_gap, run, wave
 
 newest = pytest.mark.skipif(not since("1.0.1"), reason="the CPU back end has them from 1.0.1")
@@ -94,11 +94,14 @@ def as_plain(models, **options):
 def test_a_family_gives_transformers_tokens(tmp_path, name, flags, graphs):
     if (name, RELEASE) == ("kimi", "0.5.9"):
         pytest.skip("it has no EAGLE-3 draft with MLA")
-    models, server = start(tmp_path, name, *flags, graphs=graphs)
+    looks_up = name in ("qwen3_5", "nemotron_h", "glm_5")
+    models, server = start(tmp_path, name, *flags, *fleet.LOOKUP * looks_up, graphs=graphs)
     with server:
         sparse = name in ("glm_5", "deepseek_v3_2")
         rounding = 0.02 if sparse else 1e-4  # the indexer's keys are in fp8
         assert_serves_well(server, as_transformers(models), rounding, graphs)
+        if looks_up:
+            lookups.assert_every_mode(models, server)
 
 
 @pytest.mark.full

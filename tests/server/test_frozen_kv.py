@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from specdial.runtime.upkeep.choice import VARIABLE
-from support import HAS_V1, fleet, gemma, gpu_backends, soak, trees
+from support import HAS_V1, fleet, gemma, gpu_backends, lookups, soak, trees
 from support.distribution import EVERYONE, exact, fit
 from support.runs import OPTS_OUT, THRESHOLD, Flip, Request, prompts, run, wave
 
@@ -307,6 +307,8 @@ def test_auto_times_its_steps_and_gives_the_same_tokens(models):
     with models.start("overlap", NO_WARM_UP, threshold="auto") as server:
         result = run(server, requests, "auto")
         assert server.probe("timed_depths")
+        if fleet.LOOKUP:
+            lookups.assert_every_mode(models, server)
     assert_greedy(models, requests, result)
     assert result.accepted > 0
 

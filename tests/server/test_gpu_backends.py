@@ -113,7 +113,7 @@ def test_the_real_model_runs_each_of_autos_depths_through_flash_attention(smol, 
     flags = ["--speculative-num-steps", 7, "--speculative-num-draft-tokens", 8]
     options = {"threshold": "auto", "sizes": [2], "context": 256}
     with gpu_backends.start(smol, "fa3", worker, *flags, **options) as server:
-        assert sorted(server.probe("graphs")) == sorted(depths)
+        assert sorted(server.probe("graphs")) == sorted(depths) + [15] * bool(fleet.LOOKUP)
         short = [Request(request.prompt, 12) for request in requests]
         by_itself = run(server, short, "auto")
         server.probe("call", gpu_path.plan_depths_in_turn, depths)

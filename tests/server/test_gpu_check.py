@@ -1,6 +1,7 @@
 """gpu-check, on the CPU with imitated graphs."""
 
 import os
+import re
 import subprocess
 import sys
 
@@ -9,7 +10,7 @@ import torch
 
 from specdial import cli
 from specdial.runtime.upkeep.fill import mismatch
-from specdial.tools.gpucheck import check
+from specdial.tools.gpucheck import check, lookups
 from specdial.tools.gpucheck import models as random_models
 from specdial.tools.gpucheck.audit import Waits
 from specdial.tools.gpucheck.command import run_plan
@@ -156,3 +157,9 @@ def test_the_audit_tells_whose_code_waits():
         assert (waits.total, waits.ours) == (2, 0)
         mismatch(values, values * 2)
     assert waits.ours > 0
+
+
+@pytest.mark.once
+def test_lookups_kernel_is_timed():
+    finding = lookups.kernel_time("cpu", requests=2, tokens=64)
+    assert re.fullmatch(r"\d+\.\d\d ms a step, for 2 texts of 64 tokens", finding.text)

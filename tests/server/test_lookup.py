@@ -2,10 +2,11 @@
 
 import pytest
 
-from specdial.control.modes import depth_of, drafted_of
-from support import fleet, since
+from specdial.control.modes import depth_of, drafted_of, mode_of
+from specdial.operating.client import greedy
+from support import families, fleet, gpu_backends, lookups, since, splices
 from support.lookups import hold, verifies
-from support.runs import Flip, Request, draft_kv_gap, prompts, run
+from support.runs import RETRACTIONS, Flip, Request, draft_kv_gap, prompts, run
 
 pytestmark = pytest.mark.skipif(not since("1.0.1"), reason="lookup needs 1.0.1")
 GRAPHS = [fleet.LARGEST_GRAPH, 2]
@@ -67,3 +68,87 @@ def test_flipping_between_modes_keeps_the_tokens_and_the_draft_whole(tiny, serve
 
 def test_auto_serves_by_itself(tiny, server, echoing):
     assert run(server, echoing, "auto").tokens == tiny.greedy(echoing)
+
+
+def test_grammars_and_penalties_give_plain_answers_under_retraction(tiny, server, echoing):
+    kinds = [
+        {"regex": "(abc|abd){12}", "ignore_eos": False},
+        {"frequency_penalty": -0.5, "presence_penalty": 0.3, "repetition_penalty": 1.1},
+        {"temperature": 0.9, "min_p": 0.1, "sampling_seed": 7},
+        {},
+    ]
+    requests = [Request(echoing[0].prompt, 30, sampling=sampling) for sampling in kinds]
+    expected = run(tiny.shared("plain-overlap"), requests).tokens
+    server.probe("call", lookups.retract_often, 7)
+    try:
+        flipped = run(server, requests, Flip(0.3))
+    finally:
+        server.probe("call", lookups.retract_often, None)
+    assert flipped.tokens == expected
+    assert flipped.total(RETRACTIONS) > 0
+    assert flipped.counters["lookup_accepted_tokens"] > 0
+
+
+@pytest.mark.full
+def test_sampled_answers_follow_the_target_and_a_wrong_splice_is_caught(tiny, server, request):
+    """DSpark reads its draft's chances by default. The others then need none."""
+    late, stale = splices.spliced_too_late, splices.stale_chances
+    faults = {
+        "overlap": dict.fromkeys((3, mode_of(3, 0), mode_of(7, 3)), late),
+        "lookup": {3: late},
+        "dflash": {4: late},
+        "dspark": {4: stale, 2: stale, mode_of(3, 0): late},
+    }.get(request.node.callspec.params["server"], {mode_of(3, 1): late})
+    splices.assert_exact(tiny, server, faults)
+
+
+@pytest.mark.full
+def test_suffix_serves_embeddings_and_compiles_no_trie(tiny, echoing):
+    flags = ["--speculative-config", '{"method": "suffix"}', "--disable-radix-cache"]
+    with tiny.start("plain-overlap", *flags) as server:
+        assert (server.status()["method"], server.status()["threshold"]) == ("LOOKUP", "auto")
+        assert not [path for path in server.probe("call", lookups.mapped_files) if "ngram" in path]
+        server.probe("call", hold, 8)
+        embeddings = tiny.model.get_input_embeddings().weight[echoing[0].prompt].tolist()
+        reply = server.call(
+            "/generate", {"input_embeds": embeddings, "sampling_params": greedy(40)}
+        )
+        assert [reply["output_ids"]] == tiny.greedy(echoing[:1])
+        assert reply["meta_info"]["spec_verify_ct"] > 0
+
+
+@pytest.mark.full
+def test_a_hybrid_with_no_draft(tmp_path):
+    target, draft, _ = families.qwen3_5(tmp_path)
+    models = fleet.Models(target, draft, "--skip-server-warmup", "--max-mamba-cache-size", 64)
+    variables = {"SGLANG_MAMBA_CONV_DTYPE": "float32"}
+    with models.start("lookup", threshold="auto", environment=variables) as server:
+        assert server.probe("scratch_rows") == 4 + 1
+        server.generate([[5, 6]], greedy(2))
+        lookups.assert_every_mode(models, server)
+        crowd = [Request(prompt, 6 + 4 * index) for index, prompt in enumerate(prompts(7))]
+        result = run(server, crowd, 4)
+        assert result.modes == [False, True]
+        for request, answer in zip(crowd, result.tokens, strict=True):
+            models.assert_greedy(request.prompt, answer)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("worker", "backend"),
+    [("lookup", "fa3"), ("lookup", "triton"), ("lookup", "flashinfer"), ("overlap", "flashinfer")],
+)
+def test_on_sglangs_gpu_backends(tmp_path, worker, backend):
+    """Only FlashInfer plans on the host, so only there does the host wait for a verify to end."""
+    models = gpu_backends.shallow_models(tmp_path)
+    setting = "2:7" if worker == "lookup" else "auto"
+    options = {"threshold": setting, "sizes": (2,), "context": 128}
+    with gpu_backends.start(models, backend, worker, fleet.SKIP_SELF_CHECK, **options) as server:
+        lookups.assert_every_mode(models, server)
+        steps = server.probe("record")[0]
+        taken = {(step["backend"], step["graph"], step["host_lengths"]) for step in steps}
+        assert taken == {(gpu_backends.BACKENDS[backend], True, backend == "flashinfer")}
+        three = [Request(prompt, 8) for prompt in prompts(3)]  # They have no graph.
+        for mode in (0, server.probe("modes")[-1]):
+            server.probe("call", hold, mode)
+            assert run(server, three, "keep").tokens == models.greedy(three)

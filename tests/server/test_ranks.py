@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 import pytest
 import requests
 
-from support import RELEASE, fleet
+from support import RELEASE, fleet, lookups
 from support.runs import (
     ALWAYS,
     OPTS_OUT,
@@ -83,7 +83,8 @@ def assert_an_idle_rank_follows(models, server):
     ids=["chain", "overlap", "kept-warm"],
 )
 def test_dp_attention(qwen, worker, condition):
-    with qwen.start(worker, *DP, condition=condition) as server:
+    options = {"threshold": fleet.setting(wide=worker == "chain"), "condition": condition}
+    with qwen.start(worker, *DP, *fleet.LOOKUP, **options) as server:
         assert_an_idle_rank_follows(qwen, server)
         # The count is the largest rank's, not the sum: two requests on each rank still speculate.
         spread = [Request(prompt, 30) for prompt in prompts(4)]
@@ -92,7 +93,20 @@ def test_dp_attention(qwen, worker, condition):
         first, second = modes_by_rank(server)
         server.assert_on_loopback()
         assert_ranks_share_autos_plan(qwen, server, **{fleet.RANK_KEY: 1})
+        if fleet.LOOKUP:
+            lookups.assert_every_mode(qwen, server, **{fleet.RANK_KEY: 1})
     assert first == second == [True] * len(first)
+
+
+@pytest.mark.full
+@pytest.mark.skipif(not fleet.LOOKUP, reason="lookup needs 1.0.1")
+def test_dp_attention_with_no_draft(qwen):
+    with qwen.start("lookup", *DP, threshold="2:3") as server:
+        server.timeout = 30
+        assert_an_idle_rank_follows(qwen, server)
+        lookups.assert_every_mode(qwen, server, **{fleet.RANK_KEY: 1})
+        spread = [Request(prompt, 30) for prompt in prompts(4)]
+        assert run(server, spread, THRESHOLD).tokens == qwen.greedy(spread)
 
 
 @pytest.mark.full

@@ -53,6 +53,8 @@ def ask(server, cases, **more):
 
 def rejected_under_speculation(worker):
     """As docs/support.md lists them."""
+    if worker == "lookup":
+        return {"beam_width"}
     masks = set() if worker in fleet.BLOCKS else {"return_sampling_mask"}
     positions = {"token_indices_to_pool", "score_extraction_token"}
     return {
@@ -64,7 +66,7 @@ def rejected_under_speculation(worker):
 
 
 def assert_as_plain(
-    models, worker, cases, flags=FLAGS, ours=(), environment=None, modes=MODES, **more
+    models, worker, cases, flags=FLAGS, ours=(), environment=None, modes=MODES, wide=False, **more
 ):
     overlap = fleet.OTHERS[worker] if worker in fleet.OTHERS else fleet.WORKERS[worker][1]
     key = repr((overlap, cases, flags, more))
@@ -77,7 +79,8 @@ def assert_as_plain(
         for (path, case), (status, reply) in zip(cases, expected, strict=True)
         if status != 200 and not isinstance(case, fields.Unserved)
     ]
-    with models.start(worker, *flags, *ours, environment=environment) as server:
+    options = {"threshold": fleet.setting(wide), "environment": environment}
+    with models.start(worker, *flags, *ours, *fleet.with_lookup(worker), **options) as server:
         rank = more.get(fleet.RANK_KEY, 0)
         for mode in modes:
             control(server, mode)
@@ -91,6 +94,8 @@ def assert_as_plain(
             accepted, off = (after[key] - before[key] for key in ("accepted_tokens", "plain_steps"))
             if bool(accepted) != (mode != 0) or not (off or mode == ALWAYS):
                 faults.append(f"at {mode}, {accepted} drafts were accepted and {off} steps ran off")
+        if server.status()["lookup"] and not server.statuses()[rank]["lookup_accepted_tokens"]:
+            faults.append("no guess of lookup's was accepted")
     assert not faults, "\n".join(faults)
 
 
@@ -125,7 +130,7 @@ def test_every_route(experts):
 @pytest.mark.parametrize("worker", [*fleet.MAIN, *fleet.OTHERS])
 def test_every_method(experts, worker):
     """The other routes only translate, which is the same for every method."""
-    assert_as_plain(experts, worker, cases_of("/generate"))
+    assert_as_plain(experts, worker, cases_of("/generate"), wide=worker == "overlap")
 
 
 @pytest.mark.full

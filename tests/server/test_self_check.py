@@ -2,6 +2,7 @@
 
 import pytest
 
+from specdial.control.modes import mode_of
 from specdial.control.switch import Counters
 from specdial.errors import SpecdialError
 from specdial.operating.client import RequestError, greedy
@@ -68,6 +69,20 @@ def test_unsound_paths_are_dropped_and_the_rest_serves(tiny, worker):
         tuned = run(server, WAVE[:2], "auto")
         assert tuned.tokens == tiny.greedy(WAVE[:2])
         assert {step["depth"] for step in tuned.steps} <= {0, 3}
+
+
+@pytest.mark.skipif(not fleet.LOOKUP, reason="lookup needs 1.0.1")
+@pytest.mark.full
+def test_unsound_modes_of_lookup_are_dropped(tiny):
+    options = {"threshold": "auto", "fault": "unsound_lookups", "sound": False}
+    with tiny.start("overlap", "--skip-server-warmup", **options) as server:
+        assert [each.partition(": its logits differ")[0] for each in findings(server)] == [
+            "dropped depth 3 (lookup alone)",
+            "dropped depth 15 (3 from the draft)",
+            "dropped depth 15 (lookup alone)",
+        ]
+        assert server.probe("modes") == [0, 1, 2, 3, mode_of(1, 0), mode_of(7, 3), mode_of(7, 0)]
+        assert run(server, WAVE, "auto", flush=False).tokens == tiny.greedy(WAVE)
 
 
 def test_an_off_step_with_no_sound_form_stops_start_up(tiny):

@@ -6,7 +6,7 @@ from specdial.operating.client import RequestError
 from support import HAS_V1, fleet, since, soak
 from support.runs import Flip, Request, prompts, run
 
-BLOCKS = [name for name in fleet.BLOCKS if name in fleet.OTHERS]
+LATER = [name for name in (*fleet.BLOCKS, "lookup") if name in fleet.OTHERS]
 
 
 def short_soak(models, server):
@@ -17,13 +17,15 @@ def short_soak(models, server):
     return switches
 
 
-@pytest.mark.parametrize("worker", fleet.in_full_only(*fleet.MAIN, *BLOCKS))
+@pytest.mark.parametrize("worker", fleet.in_full_only(*fleet.MAIN, *LATER))
 def test_soak(tiny, worker):
     # The others admit too carefully for this pool to overflow.
     overflows = HAS_V1 or (since("1.0.1") and "overlap" in worker)
     forced = None if overflows else "forced_retraction"
-    with tiny.start(worker, *soak.TIGHT, condition=forced) as server:
+    lookup, setting = fleet.with_lookup(worker), fleet.setting(wide=worker == "overlap")
+    with tiny.start(worker, *soak.TIGHT, *lookup, threshold=setting, condition=forced) as server:
         assert short_soak(tiny, server) > 100
+        assert (server.status()["lookup_accepted_tokens"] > 0) == bool(lookup)
         # Each is admitted while the others are still short, and together they overflow the pool.
         growing = [Request(prompt, 90, at=2 * index) for index, prompt in enumerate(prompts(4))]
         assert run(server, growing, Flip(0.7)).tokens == tiny.greedy(growing)

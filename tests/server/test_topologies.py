@@ -9,7 +9,7 @@ import pytest
 from specdial.operating.client import RequestError
 from specdial.tools.server import free_port
 from specdial.wrapping import wrap
-from support import HAS_V1, soak
+from support import HAS_V1, fleet, lookups, soak
 from support.forked import ForkedServer
 from support.runs import (
     ALWAYS,
@@ -85,18 +85,24 @@ def route_through(prefill, port, decode):
     wrap(decode, "generate", generate)
 
 
-@pytest.mark.parametrize("worker", ["chain", "overlap"])
-def test_a_prefill_server_and_a_decode_server(tiny, worker):
+@contextlib.contextmanager
+def disaggregated(models, worker):
     port = free_port()
-    shared = ["--disaggregation-bootstrap-port", port]
+    shared = ["--disaggregation-bootstrap-port", port, *fleet.LOOKUP]
     flags = [[*shared, "--disaggregation-mode", mode] for mode in ("prefill", "decode")]
     if not HAS_V1:  # the default registers its memory with CUDA
         flags[1] += ["--disaggregation-decode-retraction-backup", "cpu_tensor"]
+    with together(models, worker, flags, condition="transfers_on_loopback") as (prefill, decode):
+        route_through(prefill, port, decode)
+        yield prefill, decode
+
+
+@pytest.mark.parametrize("worker", ["chain", "overlap"])
+def test_a_prefill_server_and_a_decode_server(tiny, worker):
     counts = (60, 60, 30, 31, 32)
     requests = [Request(prompt, count) for prompt, count in zip(prompts(5), counts, strict=True)]
     whole = run(tiny.shared(worker), requests, ALWAYS, watch_draft=True)
-    with together(tiny, worker, flags, condition="transfers_on_loopback") as (prefill, decode):
-        route_through(prefill, port, decode)
+    with disaggregated(tiny, worker) as (prefill, decode):
         prefill.set(speculative_disable_batch_threshold=0)  # its peer needs the draft all the same
         for setting in (ALWAYS, THRESHOLD, Flip(0.5), 0):
             result = run(decode, requests, setting, watch_draft=True)
@@ -104,4 +110,16 @@ def test_a_prefill_server_and_a_decode_server(tiny, worker):
             assert draft_kv_gap(result, whole) < 1e-4, setting
             assert (result.accepted > 0) == (setting != 0)
             assert (result.counters["plain_steps"] > 0) == (setting != ALWAYS)
+        if fleet.LOOKUP:
+            lookups.assert_every_mode(tiny, decode)
+        soak.assert_nothing_is_held(decode)
+
+
+@pytest.mark.skipif(not fleet.LOOKUP, reason="lookup needs 1.0.1")
+def test_such_a_pair_with_no_draft(tiny):
+    requests = [Request(prompt, 30) for prompt in prompts(3)]
+    with disaggregated(tiny, "lookup") as (_, decode):
+        for setting in (0, Flip(0.5)):
+            assert run(decode, requests, setting).tokens == tiny.greedy(requests)
+        lookups.assert_every_mode(tiny, decode)
         soak.assert_nothing_is_held(decode)

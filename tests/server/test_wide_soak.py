@@ -12,6 +12,7 @@ def soak(models, folder, seed, setup):
     for event in ("switches", "accepted", "retractions", "stops", "turns", "pauses", "updates"):
         assert counts[event] > 0, f"the soak had no {event}"
     assert (counts["graph_steps"] > 0) == setup.graphs
+    assert (counts["looked_up"] > 0) == bool(fleet.with_lookup(setup.worker))
     return counts
 
 

@@ -33,20 +33,20 @@ def exact(models, prefix=(), counted=lambda prefix: (), prompt=PROMPT):
     }
 
 
-def fit(server, mode, expected, prompt=PROMPT, **more):
+def fit(server, mode, expected, prompt=PROMPT, samples=SAMPLES, **more):
     """The p-value of a chi-squared test, and the drafts accepted. Rare answers share a cell."""
     server.probe("seed", 0)
     sampling = {"temperature": TEMPERATURE, "top_k": TOP_K, "top_p": TOP_P, **more}
     batch = [Request(prompt, LENGTH, sampling=sampling)] * EVERYONE
     if "custom_params" in more:  # or else the batch would run off
         batch.append(Request(PROMPT, 3 * LENGTH))
-    flips = [Flip(0.7, seed) if mode == "flipping" else mode for seed in range(SAMPLES // EVERYONE)]
+    flips = [Flip(0.7, seed) if mode == "flipping" else mode for seed in range(samples // EVERYONE)]
     flush = server.status()["worker"] != "NGRAMWorker"  # its drafts are earlier answers
     runs = [run(server, batch, threshold, flush=flush) for threshold in flips]
     counts = Counter(tuple(tokens) for result in runs for tokens in result.tokens[:EVERYONE])
     assert counts.keys() <= expected.keys(), "an answer that the target never gives"
-    common = [answer for answer, prob in expected.items() if prob * SAMPLES >= 8]
-    seen, wanted = [counts[a] for a in common], [expected[a] * SAMPLES for a in common]
-    seen, wanted = [*seen, SAMPLES - sum(seen)], [*wanted, SAMPLES - sum(wanted)]
-    assert len(common) > 10
+    common = [answer for answer, prob in expected.items() if prob * samples >= 8]
+    seen, wanted = [counts[a] for a in common], [expected[a] * samples for a in common]
+    seen, wanted = [*seen, samples - sum(seen)], [*wanted, samples - sum(wanted)]
+    assert len(common) > 10 * samples / SAMPLES
     return stats.chisquare(seen, wanted).pvalue, sum(result.accepted for result in runs)

@@ -159,6 +159,22 @@ def unsound_paths():
         off_at_wrong_positions(["DECODE"])
 
 
+def unsound_lookups():
+    """One mode without the draft is wrong, and so are the last nodes of the widest verify."""
+
+    def alone(attached, stock, batch, *args, **kwargs):
+        if not attached.loop.step.drafted:
+            batch.positions = batch.positions + 1
+        return stock(batch, *args, **kwargs)
+
+    def wide(attached, stock, batch, *args, **kwargs):
+        batch.input_ids = batch.input_ids * (torch.arange(len(batch.input_ids)) % 16 < 12)
+        return stock(batch, *args, **kwargs)
+
+    _at_depth(3, alone)
+    _at_depth(15, wide)
+
+
 def wrong_beyond_the_window_or_after_accepting():
     _at_depth(1, late_faults.no_window)
     _at_depth(2, late_faults.drafts_not_kept)

@@ -41,7 +41,18 @@ EVERY_VERIFIER = [*EVERY_WORKER, *in_full_only(*VERIFIERS)]
 LARGEST_GRAPH = "--cuda-graph-max-bs" if HAS_V1 else "--cuda-graph-max-bs-decode"
 GRAPHS = {"SPECDIAL_CPU_GRAPHS": "1"}
 RANK_KEY = "data_parallel_rank" if HAS_V1 else "routed_dp_rank"
+LOOKUP = ["--speculative-lookup", "on"] if since("1.0.1") else []
 SKIP_SELF_CHECK = "--speculative-skip-self-check"
+
+
+def with_lookup(worker):
+    """The flags that turn it on, if this worker can have it."""
+    return LOOKUP if "tree" not in worker and worker != "ngram" else []
+
+
+def setting(wide):
+    """At launch. Only `auto` builds lookup's wide depths, which make a start slower."""
+    return "auto" if wide and LOOKUP else THRESHOLD
 
 
 def attention_dp(ranks):

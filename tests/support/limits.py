@@ -31,6 +31,10 @@ def after_launch(read, flags, variables=()):
     return call_in_fork(_prepared, read, flags, dict(variables))
 
 
+def lookup_of(preview):
+    return preview.lookup, preview.method_name, preview.widest
+
+
 def gather_rows(preview):
     from sglang.srt.distributed.device_communicators import triton_symm_mem_ag, vocab_gather
     from sglang.srt.models import dspark

@@ -1,14 +1,16 @@
-"""Lookup's rule in plain Python, and random cases of it."""
+"""Lookup's rule in plain Python, random cases of it, and a server in each of its modes."""
 
 import random
 from types import SimpleNamespace
 
+import psutil
 import torch
 
-from specdial.control.modes import LONGEST_MATCH
+from specdial.control.modes import LONGEST_MATCH, drafted_of
 from specdial.control.policy import FixedPolicy
 from specdial.runtime.lookup.scan import Query
 from specdial.wrapping import wrap
+from support.runs import Request, prompts, run
 
 VOCABULARY, PLACEHOLDER = 50, 1_000_123
 
@@ -47,7 +49,7 @@ def random_query(seed, requests=6):
     for row, text in zip(rows, texts, strict=True):
         for position, token in enumerate(text[:-1]):
             table[row, position % table.shape[1]] = token
-    drafts = torch.randint(VOCABULARY, (requests, 20))[:, 1 : 1 + rng.randint(0, depth)]
+    drafts = torch.randint(VOCABULARY, (20, requests)).T[:, 1 : 1 + rng.randint(0, depth)]
     lengths, roots = torch.tensor([(len(text) - 1, text[-1]) for text in texts]).T.contiguous()
     query = Query(torch.tensor(rows), lengths, roots.int(), drafts, depth, 4, reach, VOCABULARY)
     return [text[-reach - 1 :] for text in texts], table, query
@@ -69,6 +71,36 @@ def hold(probe, mode):
     """Runs every step in this mode, until the next live change."""
     switch = probe.attached.switch
     switch.auto, switch.policy = None, FixedPolicy(mode)
+
+
+def assert_every_mode(models, server, **options):
+    """For any tiny model. A bias confines its answers to three tokens, so that they repeat."""
+    few = [5, 17, 60]
+    sampling = {"logit_bias": dict.fromkeys(map(str, few), 50)}
+    requests = [Request(prompt, 20, sampling=sampling) for prompt in prompts(2, seed=4)]
+    modes = server.probe("modes")[1:]
+    assert server.probe("status")["lookup"]
+    for mode in sorted(modes, key=drafted_of, reverse=True):
+        server.probe_all("call", hold, mode)
+        before = sum(each["lookup_accepted_tokens"] for each in server.probe_all("status"))
+        held = run(server, requests, "keep", **options)
+        for request, answer in zip(requests, held.tokens, strict=True):
+            logits = models.logits([*request.prompt, *answer])[len(request.prompt) - 1 : -1]
+            assert answer == [few[best] for best in logits[:, few].argmax(1)], mode
+        assert {step["mode_number"] for step in held.steps} == {mode}
+        after = sum(each["lookup_accepted_tokens"] for each in server.probe_all("status"))
+        assert after > before, f"no guess of lookup's was accepted in mode {mode}"
+
+
+def mapped_files(probe):
+    return [each.path for each in psutil.Process().memory_maps()]
+
+
+def retract_often(probe, interval):
+    """SGLang's own test switch. With no interval it is off again."""
+    from sglang.srt.managers import scheduler
+
+    scheduler.TEST_RETRACT, scheduler.TEST_RETRACT_INTERVAL = bool(interval), interval or 1
 
 
 def compile_kernels():

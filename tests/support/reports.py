@@ -20,6 +20,7 @@ def passed(report):
 
 def assert_whole(report):
     assert ("penalties" in passed(report)) != bool(re.search(r"worker +EAGLEWorker\b", report))
+    assert ("lookup" in passed(report)) == since("1.0.1"), report
     assert {*CHECKS, "reserve", "host waits"} <= set(passed(report)), report
     assert re.search(r"\d+ MiB are reserved for the graphs", report)
     assert re.search(r"ran (\d+ at depth \d(, )?){4};", report)

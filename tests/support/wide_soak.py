@@ -44,6 +44,7 @@ class Setup:
         flags += ["--enable-priority-scheduling", "--max-running-requests", 4]
         flags += ["--enable-mixed-chunk"] * self.mixed
         flags += ["--enable-streaming-session"] * sessions.CAN_STREAM
+        flags += fleet.with_lookup(self.worker)
         if not self.graphs:
             return models.start(self.worker, *flags)
         flags += [fleet.LARGEST_GRAPH, 2, "--context-length", 192]
@@ -78,6 +79,7 @@ def check_traffic(models, server, rng, flip):
     return collections.Counter(
         switches=result.counters["switches"],
         accepted=result.accepted,
+        looked_up=result.counters["lookup_accepted_tokens"],
         tokens=result.total("completion_tokens"),
         retractions=result.total(RETRACTIONS),
         graph_steps=sum(step["graph"] for step in result.steps),

@@ -1,10 +1,12 @@
 """Launches SGLang with schedulers that can record their steps and count waits for the device.
 
 While the file `steps` exists in the server's TMPDIR, each decode step adds a line to it. Waits are
-counted only while `waits` exists too, since that slows a step.
+counted only while `waits` exists too, since that slows a step. While `lookups` exists, the steps
+take each mode that has lookup's guesses in turn.
 """
 
 import contextlib
+import itertools
 import json
 import os
 import runpy
@@ -18,11 +20,14 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from specdial.control.auto import Planner
+from specdial.control.modes import SKIPPED
+from specdial.control.policy import Decision
+from specdial.runtime.base import NO_STEP
 from specdial.wrapping import wrap
 
 READS = ("_local_scalar_dense", "nonzero", "masked_select", "equal", "_unique2")
 PACKAGE = f"{Path(__file__).parents[2]}/"
-TOTALS = {"timed": 0}  # steps whose time has reached auto
+TOTALS = {"timed": 0, "modes": 0}  # steps whose time has reached auto, and modes that take turns
 
 
 def _waits(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], device: str) -> bool:
@@ -74,8 +79,31 @@ def _learn(stock: Any, planner: Planner, timings: Any, *args: Any, **kwargs: Any
     return stock(planner, timings, *args, **kwargs)
 
 
+class InTurn:
+    """A policy. Each mode has three steps, since a draft model may need two to catch up."""
+
+    def __init__(self, modes: list[int]) -> None:
+        self.modes = itertools.cycle(mode for mode in modes for _ in range(3))
+
+    def decode(self, requests: int) -> Decision:
+        return Decision(next(self.modes), "gpu-check is running")
+
+    def prefill(self, running: int, admitted: int) -> bool:
+        return True
+
+
+def _take_turns(switch: Any) -> None:
+    """Until the next live change. With no draft, every depth is lookup's."""
+    if not isinstance(switch.policy, InTurn):
+        modes = [mode for mode in switch.modes if mode > SKIPPED] or switch.modes[1:]
+        TOTALS["modes"] = len({*modes, switch.full_depth})
+        switch.auto, switch.policy = None, InTurn([0, switch.full_depth, *modes])
+
+
 def _run_batch(stock: Any, scheduler: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
     record = Path(os.environ["TMPDIR"], "steps")
+    if record.with_name("lookups").exists():
+        _take_turns(scheduler.specdial.switch)
     if not (batch.forward_mode.is_decode() and record.exists()):
         return stock(scheduler, batch, *args, **kwargs)
     step = {
@@ -92,8 +120,8 @@ def _run_batch(stock: Any, scheduler: Any, batch: Any, *args: Any, **kwargs: Any
         step.update(waits=waits.total, ours=waits.ours, bytes=_used_bytes(device))
     else:
         result = stock(scheduler, batch, *args, **kwargs)
-    depth = result.specdial_step.depth if hasattr(result, "specdial_step") else 0
-    step.update(depth=depth, graph=bool(result.can_run_cuda_graph))
+    ran = getattr(result, "specdial_step", NO_STEP)
+    step.update(depth=ran.depth, mode=ran.mode, graph=bool(result.can_run_cuda_graph))
     with contextlib.suppress(FileNotFoundError):  # it must not make the file again
         descriptor = os.open(record, os.O_WRONLY | os.O_APPEND)
         with os.fdopen(descriptor, "w") as file:

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from specdial import tables
 from specdial.catalog.supported import RELEASES
-from specdial.control.settings import Settings
+from specdial.control.settings import LOOKUP, Settings, flag
 from specdial.errors import SpecdialError
-from specdial.tools.gpucheck import measure, policies, request_kinds, startup
+from specdial.tools.gpucheck import lookups, measure, policies, request_kinds, startup
 from specdial.tools.gpucheck.measure import Tokens
 from specdial.tools.gpucheck.plan import MAX_BATCH, Launch, Plan
 from specdial.tools.gpucheck.report import Finding
@@ -31,6 +31,8 @@ class Servers(contextlib.ExitStack):
         switching = [*always, "--speculative-disable-batch-threshold", "auto"]
         if plan.max_batch:
             switching += [MAX_BATCH, plan.max_batch]
+        if lookup := plan.flags.value(flag(LOOKUP)):
+            switching += [flag(LOOKUP), lookup]
         self.flags = {"always on": always, "switching": switching, "plain": plain}
         self.launcher = (sys.executable, "-m", plan.args.launcher)
         self.variables = {}
@@ -180,13 +182,15 @@ def check(plan: Plan, launch: Launch, servers: Servers) -> Iterator[Finding]:
     served: Iterable[request_kinds.Served] = (
         request_kinds.serve(server, ids, kind) for kind in _kinds(plan, launch, ids)
     )
+    looks_up = server.status()["lookup"] and not args.dry_run
+    looked_up: Iterable[lookups.Served] = (lookups.serve(server, ids) for _ in range(looks_up))
 
     rows, rates = {}, []
     if args.in_turn:
         if is_timed:
             rows = _depth_times(server, ids, depths, sizes, effort)
             rates = [server.rate(ids, effort.burst) for _ in range(args.pairs)]
-        served = list(served)
+        served, looked_up = list(served), list(looked_up)
         servers.stop("switching")
     plain = servers.ready("plain")
     # In half precision the batch size changes rounding, and so which of two close tokens wins.
@@ -214,3 +218,5 @@ def check(plan: Plan, launch: Launch, servers: Servers) -> Iterator[Finding]:
         yield from _table(sizes, rows)
     for each in served:
         yield request_kinds.judge(each, ids, plain, allowed)
+    for answers in looked_up:
+        yield lookups.judge(answers, ids, plain, allowed)

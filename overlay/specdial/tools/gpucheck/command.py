@@ -8,9 +8,12 @@ import time
 from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
 
+from specdial.catalog import features
+from specdial.catalog.supported import RELEASES
 from specdial.errors import SpecdialError
 from specdial.operating.client import cause
 from specdial.patching.tree import Tree
+from specdial.tools.gpucheck import lookups
 from specdial.tools.gpucheck.check import Servers, check
 from specdial.tools.gpucheck.plan import BLOCKS, DEFAULT, METHODS, Launch, Plan
 from specdial.tools.gpucheck.report import Finding, Report
@@ -105,6 +108,8 @@ def run_plan(plan: Plan, device: str, report: Report, how: Check = check) -> int
                     report.add(finding)
                     if finding.name == "attention":  # the default may be one of those to come
                         checked.add(launch._replace(backend=finding.text))
+    if not plan.imitated and features.LOOKUP not in RELEASES[plan.release].lacking:
+        report.add(lookups.kernel_time(plan.args.device))  # last, since it keeps some of the device
     outcome = f"{report.failures} failed" if report.failures else "All passed"
     report.say(f"{outcome}, in {time.monotonic() - started:.0f} s.")
     return 1 if report.failures else 0

@@ -30,6 +30,8 @@ class Step(NamedTuple):
     waits: int = 0
     ours: int = 0
     bytes: int = 0
+    mode: int = 0
+    modes: int = 0  # how many that speculate are taking turns
 
 
 class Audit(NamedTuple):

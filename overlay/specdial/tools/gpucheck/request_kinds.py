@@ -61,7 +61,7 @@ def serve(server: Server, ids: Tokens, kind: Kind) -> Served:
     return Served(kind, [reply["output_ids"] for reply in replies], accepted, steps)
 
 
-def _first_difference(output: list[int], reply: dict[str, Any]) -> tuple[int, float]:
+def first_difference(output: list[int], reply: dict[str, Any]) -> tuple[int, float]:
     """How many tokens equal the plain server's, and how far apart it then finds the two."""
     tops = reply["meta_info"]["output_top_logprobs"]
     for place, (ours, theirs) in enumerate(zip(output, reply["output_ids"], strict=True)):
@@ -79,7 +79,7 @@ def judge(served: Served, ids: Tokens, plain: Client, allowed: float) -> Finding
     )
     equal, largest = 0, 0.0
     for output, reply, settings in zip(served.outputs, replies, sampling, strict=True):
-        count, gap = _first_difference(output, reply)
+        count, gap = first_difference(output, reply)
         equal += count
         # SGLang divides its logprobs by the temperature.
         largest = max(largest, gap * (settings["temperature"] or 1))
