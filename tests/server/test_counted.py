@@ -21,6 +21,8 @@ CASES = [
     pytest.param(name, mode, marks=[] if (name, mode) in BY_DEFAULT else pytest.mark.full)
     for name in LAUNCHES
     for mode in MODES
+    # A threshold asks for a Mamba-2 state for every guess of 32 requests, as docs/support.md says.
+    if (name, mode) != ("nemotron-30b-plain", "threshold")
 ]
 QWEN = LAUNCHES["qwen3-8b-eagle3"]
 GIB = 1 << 30

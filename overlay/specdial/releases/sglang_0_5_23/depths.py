@@ -74,7 +74,10 @@ class GraphSizes:
         """Every graph writes into one buffer."""
         plan = replace(self.plan, cap=runner.req_to_token_pool.size)
         rows = [plan.captured(plan.at(depth))[-1] * width for depth, width in plan.widths.items()]
-        return int(max(self._narrow(stock, runner), *rows))
+        # SGLang would give the full depth's largest batch the width of the widest depth.
+        own = {"max_speculative_num_draft_tokens": plan.widths[plan.full_depth]}
+        with get_spec().override(**own) if plan.wide else contextlib.nullcontext():
+            return int(max(self._narrow(stock, runner), *rows))
 
 
 class BaseDepths(ABC):
