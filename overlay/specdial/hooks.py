@@ -10,11 +10,12 @@ A server starts in four phases. The last three are in releases/startup.py.
 
 from typing import Any
 
+from specdial.catalog.supported import RELEASES
 from specdial.errors import check_all
 from specdial.releases import adapters, gate
 from specdial.releases.common import lookup_flags
 from specdial.runtime.requests import accept_rates, opt_out, scoring
-from specdial.runtime.requests.streams import token_by_token
+from specdial.runtime.requests.streams import own_top_logprobs, token_by_token
 from specdial.wrapping import on_import, replace, wrap
 
 
@@ -78,13 +79,19 @@ def receive(manager: Any) -> None:
     """In each tokenizer manager, if the switch is in use."""
     from specdial.releases.common.launch import has_room_beyond_context
 
-    args, _ = adapters.launch(gate.check_tree()).with_target(manager.server_args)
+    release = gate.check_tree()
+    args, _ = adapters.launch(release).with_target(manager.server_args)
     gate.refuse_requests(manager)
     wrap(manager, "generate_request", opt_out.generate)
     if not lookup_flags.is_alone(args):  # With no draft, scoring is a plain server's.
         wrap(manager, "generate_request", scoring.generate)
     if has_room_beyond_context(manager.model_config):  # so a request gets a plain server's context
         replace(manager, num_reserved_tokens=0)
+
+    @on_import("sglang.srt.entrypoints.openai.serving_chat")
+    def chat(module: Any) -> None:
+        if not RELEASES[release].since("0.5.21"):
+            wrap(module.OpenAIServingChat, "_process_logprobs_tokens", own_top_logprobs)
 
     @on_import("sglang.srt.entrypoints.ollama.serving")
     def ollama(module: Any) -> None:

@@ -16,6 +16,8 @@ from specdial.tools.doctor import checks, text
 from support import RELEASE, REPO
 from support.trees import SERIES, conflict_with, contents, nightly, rename
 
+pytestmark = pytest.mark.once
+
 VARIABLE = "SGLANG_SCHEDULER_SKIP_ALL_GATHER"
 
 
@@ -112,7 +114,6 @@ def test_a_series_further_away_is_not_taken_for_having_fewer_problems(tree, patc
     assert f"{VARIABLE} is gone" in patch("--allow-untested", status=1)
 
 
-@pytest.mark.once
 def test_the_table_joins_features_and_releases():
     lacks = {
         "1": ["ngram", "cpu"],
@@ -126,7 +127,6 @@ def test_the_table_joins_features_and_releases():
     assert rows == {"2, 4, 5": "n-gram; the CPU back end", "1 to 3": "DFlash"}
 
 
-@pytest.mark.once
 def test_drift_doctor_and_the_docs_show_one_table(capsys):
     assert main(["drift"]) == 0
     table = capsys.readouterr().out

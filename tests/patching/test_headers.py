@@ -1,6 +1,7 @@
 """Each patch names its feature, and each fix-* patch says which releases need it."""
 
 import email
+import re
 
 import pytest
 
@@ -69,3 +70,14 @@ def test_a_patch_that_a_later_series_has_is_borrowed(tree):
     series = trees.SERIES
     own = [name for name, file in series.files.items() if file.parent == series.folder]
     assert [name for name in own if lender_of(series, name, series.patches[name], Tree(tree))] == []
+
+
+@pytest.mark.once
+def test_every_series_declares_the_same_flags_and_acts_on_them():
+    def flags(series):
+        text = series.patches["flags.patch"]
+        declared = re.findall(r"^\+    (speculative_\w+):", text, re.MULTILINE)
+        read = re.findall(r"^\+.*(?:args|self)\.(speculative_\w+)", text, re.MULTILINE)
+        return sorted(declared), set(read)
+
+    assert [each.release for each in SHIPPED if flags(each) != flags(SHIPPED[-1])] == []

@@ -64,4 +64,4 @@ def test_it_is_benchmarked(tiny, tmp_path, monkeypatch):
 @pytest.mark.skipif(RELEASE != "0.5.12.post1", reason="the only one that takes it with no driver")
 def test_without_a_driver_it_is_refused_by_name(tiny):
     report = tiny.doctor("ngram", *PARROT, prepare=conditions.with_toy_method)
-    assert "specdial can switch Parrot only on SGLang 0.5.23, " in report["refused"][0]
+    assert "specdial can switch Parrot only on SGLang 0.5.19, " in report["refused"][0]

@@ -140,7 +140,7 @@ def test_arrivals_cached_prompts_and_the_timeline_on_a_running_server(tiny, benc
         if burst["part"] == "cached":
             assert burst["cached_tokens"] > 0
         if (burst["part"], burst["load"]) == ("sweep", 1):  # 0.5.9 drops a request's salt
-            assert (burst["cached_tokens"] == 0) == since("0.5.12.post1")
+            assert (burst["cached_tokens"] == 0) == since("0.5.12")
     assert rows(result)["rate", 9, "on"]["speculating"] == 1
     shares = {n: {share for _, share, _ in t["modes"]} for n, t in result["timelines"].items()}
     assert (shares["off"], shares["on"]) == ({0}, {1})
@@ -158,7 +158,7 @@ def test_in_turn_with_adaptive_and_sglangs_own_generator(tiny, bench):
         left_out = any(note.startswith(f"{name} is left out") for note in result["notes"])
         assert left_out != (("sweep", 4, name) in rows(result))
     assert result["cross_check"]["their_tpot_ms"] > 0
-    assert ("adaptive-zero" in result["variants"]) == (since("0.5.23"))
+    assert ("adaptive-zero" in result["variants"]) == (since("0.5.19"))
 
 
 @pytest.mark.full

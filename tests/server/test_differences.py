@@ -4,12 +4,12 @@ import pytest
 
 from specdial.operating.client import RequestError, greedy
 from specdial.tools.gpucheck import tiny as tiny_files
-from support import HAS_V1, RELEASE, fleet, gpu_backends, replies, since
+from support import HAS_V1, fleet, gpu_backends, replies, since
 from support.forked import in_fork
 from support.runs import ALWAYS, Request, control, prompts, run
 
 # For EAGLE-3 with overlap.
-COUNT = 5 if since("1.0.1") else {"0.5.9": 2, "0.5.12.post1": 2, "0.5.23": 4}[RELEASE]
+COUNT = 5 if since("1.0.1") else 4 if since("0.5.19") else 2
 
 
 def listed(tiny, worker, *flags):

@@ -40,9 +40,9 @@ def count_unlike_rows(first, second, request):
 @pytest.mark.parametrize("traffic", TRAFFIC)
 def test_the_answers_go_on_after_the_pause(tiny, kind, server, traffic, mode):
     requests, has_draft = TRAFFIC[traffic], kind != "ngram"
-    # Before 0.5.23 the draft's row at a chunk's end holds a sampled token, not the prompt's next.
+    # Before 0.5.19 the draft's row at a chunk's end holds a sampled token, not the prompt's next.
     # A retraction moves that end, so the old one and the new one differ.
-    moved = mode == "retract" and requests[1].prompt == LONG and not since("0.5.23")
+    moved = mode == "retract" and requests[1].prompt == LONG and not since("0.5.19")
     chunk_ends = 2 if moved else 0
     unpaused = run(server, requests, ALWAYS, watch_draft=has_draft)
     for setting in (0, Flip(1.0)):

@@ -16,20 +16,20 @@ NEW = tuple(version for version in RELEASES if version not in OLD)
 # The flags, of which the refusal names the first, and the releases that have it.
 FLAGS = [
     ("--pp-size 2", OLD + NEW),
-    ("--enable-pdmux --chunked-prefill-size -1", OLD + NEW[:1]),
+    ("--enable-pdmux --chunked-prefill-size -1", OLD + NEW[:5]),
     ("--enable-multi-layer-eagle", OLD + NEW),
     ("--enable-lora", OLD + NEW),
     ("--lora-paths mine", OLD + NEW),
     ("--mamba-scheduler-strategy extra_buffer", OLD),
-    ("--speculative-algorithm DFLY", NEW[1:]),
+    ("--speculative-algorithm DFLY", NEW[5:]),
     ("--speculative-adaptive", OLD[1:] + NEW),
     ("--enable-hisparse --disable-radix-cache", OLD[1:] + NEW),
     ("--elastic-ep-backend mooncake", NEW),
-    ("--enable-paged-experts", NEW),
+    ("--enable-paged-experts", NEW[4:]),
 ]
 VARIABLES = [
     ("SGLANG_SCHEDULER_SKIP_ALL_GATHER", OLD + NEW),
-    ("SGLANG_ENABLE_DP_SPEC_PREFILL_COORDINATION", NEW),
+    ("SGLANG_ENABLE_DP_SPEC_PREFILL_COORDINATION", NEW[2:]),
 ]
 
 
@@ -62,7 +62,9 @@ def test_a_model_whose_draft_has_one_depth(tiny, tmp_path):
     assert name in refusal(tiny, *flags, "--speculative-algorithm", "EAGLE")
 
 
-@pytest.mark.skipif(RELEASE not in (OLD[1], NEW[0]), reason="it has no DFlash, or switches it")
+@pytest.mark.skipif(
+    not since("0.5.12") or since("1.0.1"), reason="it has no DFlash, or switches it"
+)
 def test_a_block_draft_on_an_earlier_release(tiny):
     (reason,) = tiny.doctor("dflash")["refused"]
     assert "specdial can switch DFlash only on SGLang 1.0.1" in reason

@@ -11,7 +11,7 @@ from support.trees import INSTALLED
 
 MODES = (ALWAYS, 0, Flip(0.5, seed=1))
 FLAGS = ["--enable-return-hidden-states", "--enable-return-routed-experts"]
-FLAGS += ["--enable-return-indexer-topk"] * since("0.5.12.post1")
+FLAGS += ["--enable-return-indexer-topk"] * since("0.5.12")
 FLAGS += ["--enable-custom-logit-processor", "--served-model-name", "tiny"]
 BLOCKS = [name for name in fleet.BLOCKS if name in fleet.OTHERS]
 WITHOUT_SPECULATION = {"enable_return_aux_hidden_states"}  # SGLang then drops the method
@@ -123,7 +123,10 @@ def test_every_route_and_flag_has_a_case():
 
 def test_every_route(experts):
     versions = ["--enable-prefill-weight-versions"] * since("1.0.1")  # few methods have it
-    assert_as_plain(experts, "overlap", cases_of(*ROUTES), FLAGS + versions, modes=MODES[2:])
+    # With transformers 5, /api/chat fails on a plain server too, until SGLang 0.5.23.
+    broken = ["/api/chat"] if since("0.5.12") and not since("0.5.23") else []
+    routes = [path for path in ROUTES if path not in broken]
+    assert_as_plain(experts, "overlap", cases_of(*routes), FLAGS + versions, modes=MODES[2:])
 
 
 @pytest.mark.full

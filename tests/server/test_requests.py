@@ -194,7 +194,9 @@ def test_a_grammar_that_ends_under_ignore_eos(plain, server):
     together.append(Request(PROMPTS[0], 60))  # it keeps the batch speculating
     # A request waits for its grammar to compile, and a flush would forget the compiled ones.
     run(server, [Request([3], 1, sampling=each) for each in grammars.values()], ALWAYS)
-    if RELEASE == "0.5.23":  # its plain server adds a stray token, as doctor says
+    if since("0.5.19") and not since(
+        "1.0.1"
+    ):  # its plain server adds a stray token, as doctor says
         expected = run(plain, together)
         *constrained, free = expected.tokens
         runs = [run(server, together, mode, flush=False) for mode in (*MODES[:2], 0)]

@@ -58,7 +58,7 @@ def test_gathers_of_hidden_states_and_of_the_indexers_keys_have_stocks_rows(mtp)
     assert with_and_without(limits.indexer_merge_rows, mtp) == ([48 * 4] * 3, [48 * 4] * 3)
 
 
-@pytest.mark.skipif(not since("0.5.12.post1"), reason="only later releases have them")
+@pytest.mark.skipif(not since("0.5.12"), reason="only later releases have them")
 def test_ngram_embeddings_have_room_for_a_verify_that_is_longer_than_a_chunk(mtp):
     assert with_and_without(limits.ngram_rows, mtp) == (256 * WIDTH, 512)
 

@@ -52,7 +52,7 @@ def sliding_window(folder, window=8):
     target = write(
         folder / "target", "olmo3", sliding_window=window, num_key_value_heads=4, **layers
     )
-    if RELEASE == "0.5.12.post1":  # its Olmo 3 starts only with this key, which real ones have
+    if RELEASE.startswith("0.5.12"):  # its Olmo 3 starts only with this key, which real ones have
         config = json.loads((target / "config.json").read_text())
         config["rope_scaling"] = {"rope_type": "default", "rope_theta": 10000.0}
         (target / "config.json").write_text(json.dumps(config))

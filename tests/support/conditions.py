@@ -1,8 +1,10 @@
 """What a server must get right, but no flag brings about on a CPU. Each runs before it starts."""
 
+import argparse
 import sys
 
 import torch
+import yaml
 
 from specdial.runtime.upkeep import coverage, parking
 from specdial.wrapping import on_import, swapped, wrap
@@ -131,3 +133,73 @@ def transfers_on_loopback():
 def with_toy_method():
     """As if another package were installed, which adds a method."""
     sys.path.append(str(REPO / "tests/support/toy"))
+
+
+def _launched_by(build):
+    """Another program makes the ServerArgs from the flags, in place of SGLang's command line."""
+    from sglang.srt import server_args
+
+    server_args.prepare_server_args = lambda flags: build(server_args.ServerArgs, flags)
+
+
+def inside_a_parser():
+    """Dynamo adds SGLang's flags to a parser of its own."""
+
+    def build(kind, flags):
+        parser = argparse.ArgumentParser()
+        parser.add_argument("--endpoint")
+        kind.add_cli_args(parser)
+        return kind.from_cli_args(parser.parse_args(["--endpoint=theirs", *flags]))
+
+    _launched_by(build)
+
+
+def inside_a_parser_with_prefixes():
+    """slime renames each flag as it is added, and hands the values to ServerArgs as keywords."""
+
+    def build(kind, flags):
+        parser = argparse.ArgumentParser()
+        add = parser.add_argument
+
+        def renamed(word):
+            return f"--sglang-{word.lstrip('-')}" if word.startswith("-") else word
+
+        with swapped(parser, add_argument=lambda *names, **how: add(*map(renamed, names), **how)):
+            kind.add_cli_args(parser)
+        values = vars(parser.parse_args(list(map(renamed, flags))))
+        given = {name: value for name, value in values.items() if value != parser.get_default(name)}
+        return kind(**{name.removeprefix("sglang_"): value for name, value in given.items()})
+
+    _launched_by(build)
+
+
+def from_keywords():
+    """verl passes values from YAML, so a threshold arrives as a number."""
+
+    def build(kind, flags):
+        keywords = {}
+        for flag, following in zip(flags, [*flags[1:], "--"], strict=True):
+            if flag.startswith("--"):
+                value = True if following.startswith("--") else yaml.safe_load(following)
+                keywords[flag[2:].replace("-", "_")] = value
+        assert keywords["speculative_disable_batch_threshold"] == 2
+        return kind(**keywords)
+
+    _launched_by(build)
+
+
+def lacking_features():
+    """The gate reads an SGLang that has lost a need of some features, or a mend."""
+    from specdial.patching import fit
+
+    lost = (
+        "ngram",
+        "weight-updates",
+        "sessions",
+        "ollama",
+        "parsers",
+        "decode",
+        "fill",
+        "cut-fill",
+    )
+    wrap(fit.Fit, "problems_of", lambda stock, self, name: ["a.py is gone"] * (name in lost))

@@ -56,7 +56,11 @@ def setting(wide):
 
 
 def attention_dp(ranks):
-    split = ["--dp-size", ranks, "--enable-dp-attention"] if HAS_V1 else ["--attn-dp-size", ranks]
+    split = (
+        ["--attn-dp-size", ranks]
+        if since("0.5.22")
+        else ["--dp-size", ranks, "--enable-dp-attention"]
+    )
     return ["--tp-size", ranks, *split]
 
 

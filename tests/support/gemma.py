@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 
 from specdial.tools.gpucheck import tiny
 from specdial.wrapping import wrap
-from support import RELEASE, architectures, families, fleet
+from support import architectures, families, fleet, since
 
 WINDOW = 8
 CENTROIDS = 32
@@ -97,11 +97,14 @@ def write_assistant(folder, target, centroids=False, window=WINDOW):
     return folder
 
 
+NEEDS_VISION = not since("1.0.1")
+
+
 class Models(fleet.Models):
     """They are launched as SGLang's recipe does it, with NEXTN."""
 
-    def __init__(self, folder, centroids=False, vision=RELEASE == "0.5.23", **shape):
-        """SGLang 0.5.23 cannot read the config of a Gemma 4 that has text alone."""
+    def __init__(self, folder, centroids=False, vision=NEEDS_VISION, **shape):
+        """Before 1.0.1 SGLang cannot read the config of a Gemma 4 that has text alone."""
         target = write_target(folder / "target", **shape)
         self.served = write_with_vision(folder / "with-vision", target) if vision else target
         window = shape.get("sliding_window", WINDOW)

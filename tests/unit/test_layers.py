@@ -120,7 +120,7 @@ def test_every_list_of_releases_is_the_records():
 
 
 def test_every_method_has_a_driver_from_its_first_release_on():
-    first = {"FROZEN_KV_MTP": "0.5.23", "DFLASH": "1.0.1", "DSPARK": "1.0.1"}
+    first = {"FROZEN_KV_MTP": "0.5.19", "DFLASH": "1.0.1", "DSPARK": "1.0.1"}
     versions = list(RELEASES)
     for method in methods.BUILT_IN:
         able = [version for version, release in RELEASES.items() if release.switches(method)]

@@ -7,28 +7,28 @@ LLAMA1, QWEN1 = "LlamaForCausalLMEagle", "Qwen2ForCausalLMEagle"
 OTHER_CLASSES = ("MistralForCausalLMEagle", "MistralLarge3ForCausalLMEagle")
 # SGLang's classes for drafts that are not EAGLE, each with the first release that has it.
 DENSE_BLOCKS = {
-    "DFlashDraftModel": "0.5.12.post1",
-    "DFlash2DraftModel": "0.5.23",
+    "DFlashDraftModel": "0.5.12",
+    "DFlash2DraftModel": "0.5.19",
     "DFlash2BeamDraftModel": "0.5.23",
     "MiniMaxDFlash2DraftModel": "0.5.23",
     "DFlash2DominoDraftModel": "1.0.1",
-    "DSparkDraftModel": "0.5.23",
-    "Qwen3DSparkModel": "0.5.23",
-    "LingDSparkModel": "0.5.23",
-    "Lfm2DSparkDraftModel": "0.5.23",
+    "DSparkDraftModel": "0.5.19",
+    "Qwen3DSparkModel": "0.5.19",
+    "LingDSparkModel": "0.5.19",
+    "Lfm2DSparkDraftModel": "0.5.19",
 }
 OTHER_DRAFTS = {
     **DENSE_BLOCKS,
-    "DFlashLagunaForCausalLM": "0.5.23",
-    "MuseGlimmerAssistantModel": "0.5.23",
+    "DFlashLagunaForCausalLM": "0.5.19",
+    "MuseGlimmerAssistantModel": "0.5.19",
     "GigaChat4DFlash2DraftModel": "1.0.1",
     "DSparkMiniMaxDraftModel": "0.5.23",
-    "DeepseekV4ForCausalLMDSpark": "0.5.23",
+    "DeepseekV4ForCausalLMDSpark": "0.5.19",
     "Ernie5_5_MoeForCausalLMDSpark": "1.0.1",
     "LingV3ForCausalLMDSparkMLA": "1.0.1",
     "MistralLarge4DSparkModel": "1.0.1",
-    "Gemma4AssistantForCausalLM": "0.5.12.post1",
-    "Gemma4UnifiedAssistantForCausalLM": "0.5.23",
+    "Gemma4AssistantForCausalLM": "0.5.12",
+    "Gemma4UnifiedAssistantForCausalLM": "0.5.19",
 }
 
 PATCH = "fix-draft-flags.patch"

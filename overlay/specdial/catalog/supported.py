@@ -1,7 +1,7 @@
 """One record for each supported release of SGLang. No torch, and no SGLang."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from specdial.catalog import features, methods
 from specdial.catalog.loaders import DEEPSEEK, EAGLE31_FLAGS, Loader
@@ -14,7 +14,7 @@ def version_key(version: str) -> list[int]:
 @dataclass(frozen=True)
 class Release:
     version: str
-    adapter: str  # a package in `releases`, named after the first release that it serves
+    adapter: str  # a package in `releases`, named after the release that it was written for
     loader: Loader  # how it reads a draft's checkpoint
     lacks: tuple[str, ...] = ()  # features, beside those of the methods that it does not switch
 
@@ -37,7 +37,7 @@ class Release:
 
     @property
     def has_v1_worker(self) -> bool:
-        return not self.since("0.5.23")
+        return not self.since("0.5.19")
 
     def since(self, version: str) -> bool:
         """Whether it is that release or a later one. What holds for the newest is then taken to
@@ -46,41 +46,41 @@ class Release:
         return order.index(self.version) >= order.index(version)
 
 
+_FIRST, _SECOND = "sglang_0_5_9", "sglang_0_5_23"
+_BEFORE_1_0 = (features.LOOKUP,)
+_BEFORE_0_5_23 = (*_BEFORE_1_0, "replay-ssm")
+_WITH_V1 = (*_BEFORE_0_5_23, features.CUT_FILL)
+_LOADER_0_5_9 = Loader(
+    "0.5.9",
+    general=False,
+    stock_flags=frozenset(),
+    latent_flags=frozenset(),
+    guesses_taps=False,
+    last_tap=(),
+)
+_LOADER_0_5_12 = Loader(
+    "0.5.12",
+    stock_flags=EAGLE31_FLAGS,
+    latent_flags=frozenset(),
+    guesses_taps=False,
+    last_tap=("Gemma",),
+    graphs_fit_taps=False,
+)
+
 # Oldest first.
 RELEASES = {
     release.version: release
     for release in (
-        Release(
-            "0.5.9",
-            "sglang_0_5_9",
-            Loader(
-                "0.5.9",
-                general=False,
-                stock_flags=frozenset(),
-                latent_flags=frozenset(),
-                guesses_taps=False,
-                last_tap=(),
-            ),
-            lacks=(features.LOOKUP, "replay-ssm", features.CUT_FILL),
+        Release("0.5.9", _FIRST, _LOADER_0_5_9, _WITH_V1),
+        Release("0.5.12", _FIRST, _LOADER_0_5_12, _WITH_V1),
+        Release("0.5.12.post1", _FIRST, replace(_LOADER_0_5_12, release="0.5.12.post1"), _WITH_V1),
+        *(
+            Release(each, _SECOND, Loader(each), _BEFORE_0_5_23)
+            for each in ("0.5.19", "0.5.20", "0.5.21", "0.5.22")
         ),
+        Release("0.5.23", _SECOND, Loader("0.5.23"), _BEFORE_1_0),
         Release(
-            "0.5.12.post1",
-            "sglang_0_5_9",
-            Loader(
-                "0.5.12.post1",
-                stock_flags=EAGLE31_FLAGS,
-                latent_flags=frozenset(),
-                guesses_taps=False,
-                last_tap=("Gemma",),
-                graphs_fit_taps=False,
-            ),
-            lacks=(features.LOOKUP, "replay-ssm", features.CUT_FILL),
-        ),
-        Release("0.5.23", "sglang_0_5_23", Loader("0.5.23"), lacks=(features.LOOKUP,)),
-        Release(
-            "1.0.1",
-            "sglang_0_5_23",
-            Loader("1.0.1", last_tap=(*Loader.last_tap, "MiniCPM5", *DEEPSEEK)),
+            "1.0.1", _SECOND, Loader("1.0.1", last_tap=(*Loader.last_tap, "MiniCPM5", *DEEPSEEK))
         ),
     )
 }

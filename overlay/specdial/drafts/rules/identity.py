@@ -33,9 +33,7 @@ def model_class(review: Review) -> None:
     named_class = identify.architecture_of(config)
     if review.is_latent and not review.loader.general:
         problem = f"{review.sglang} has no class for a draft with latent attention (MLA)."
-        review.found(
-            "latent-attention", CRASH, problem, NO_START, "Use SGLang 0.5.12.post1 or later."
-        )
+        review.found("latent-attention", CRASH, problem, NO_START, "Use SGLang 0.5.12 or later.")
     elif review.dialect == "speculators" and named_class != review.architecture:
         problem = "The config is in the speculators format, which SGLang does not read."
         review.found("speculators-config", CRASH, problem, NO_START)

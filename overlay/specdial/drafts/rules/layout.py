@@ -31,7 +31,7 @@ def layers(review: Review) -> None:
     one_only = review.is_eagle3 and (review.is_latent or not review.loader.general)
     if real > 1 and one_only:
         problem = f"The draft has {real} layers, and {review.sglang} builds it with one."
-        fix = "Use another draft." if review.is_latent else "Use SGLang 0.5.12.post1 or later."
+        fix = "Use another draft." if review.is_latent else "Use SGLang 0.5.12 or later."
         review.found("layer-count", CRASH, problem, NO_START, fix)
     elif stated != real:
         problem = f"num_hidden_layers is {stated}, but the weights have {real}."

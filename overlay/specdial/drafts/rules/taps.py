@@ -53,7 +53,7 @@ def check(review: Review) -> None:
         problem = (
             f"The draft takes {len(taps)} of the target's states, and {review.sglang} always 3."
         )
-        review.found("taps-count", CRASH, problem, NO_START, "Use SGLang 0.5.23 or later.")
+        review.found("taps-count", CRASH, problem, NO_START, "Use SGLang 0.5.19 or later.")
     elif config.get("num_aux_hidden_states") not in (None, len(taps)):
         problem = (
             f"num_aux_hidden_states is {count(review)}, but the config reads {len(taps)} layers."
@@ -72,7 +72,7 @@ def check(review: Review) -> None:
     elif len(taps) != 3 and not review.loader.graphs_fit_taps:
         problem = f"The draft reads {len(taps)} layers, and {review.sglang} sizes its graphs for 3."
         effect = "The server stops while it captures CUDA graphs."
-        fix = "Use SGLang 0.5.23 or later, or pass --disable-cuda-graph."
+        fix = "Use SGLang 0.5.19 or later, or pass --disable-cuda-graph."
         review.found("taps-count", SUSPECT, problem, effect, fix)
     if stated:
         ids = spelling or [tap - 1 for tap in taps]

@@ -27,7 +27,7 @@ CAPTURERS = {
     EXPERTS: ("init_routed_experts_capturer", "get_global_experts_capturer"),
     INDEXER: ("init_indexer_capturer", "get_global_indexer_capturer"),
 }
-# Before 0.5.23 these also return the rows of tokens that a step accepted after the answer's end.
+# Before 0.5.19 these also return the rows of tokens that a step accepted after the answer's end.
 COLLECTORS = ("maybe_collect_routed_experts", "maybe_collect_indexer_topk")
 
 

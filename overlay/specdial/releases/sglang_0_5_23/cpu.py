@@ -6,7 +6,7 @@ from typing import Any
 from specdial.cpu import platform
 from specdial.releases.common import cpu
 from specdial.releases.sglang_0_5_23 import cpu_blocks
-from specdial.wrapping import on_import, replace, swapped, wrap
+from specdial.wrapping import on_import, replace, swapped, wrap, wrap_everywhere
 
 
 def install() -> None:
@@ -32,6 +32,10 @@ def install() -> None:
     def _(module: Any) -> None:
         replace(module, _cuda_host_register=platform.do_nothing)  # only a GPU's driver can pin
 
+    @on_import("sglang.srt.state_capturer.base")
+    def _(module: Any) -> None:
+        wrap(module.BaseHostCache, "__init__", _unpinned)
+
     @on_import("sglang.srt.arg_groups.cuda_graph_hook")
     def _(module: Any) -> None:
         wrap(module, "parse_cuda_graph_config", _set_defaults)
@@ -51,6 +55,14 @@ def _supply_models(_: Any) -> None:
     cpu_models.install()
 
 
+def _unpinned(stock: Any, *args: Any, **kwargs: Any) -> None:
+    """0.5.19 asks torch itself for pinned memory."""
+    import torch
+
+    with swapped(torch, zeros=platform.unpinned(torch.zeros)):
+        stock(*args, **kwargs)
+
+
 def _keep_backend(view: Any) -> dict[str, Any]:
     """SGLang would give up its CPU backend, whose place ours takes, on a CPU without AMX."""
     return {}
@@ -68,7 +80,7 @@ def _set_defaults(stock: Any, server_args: Any) -> Any:
             "disable_prefill_cuda_graph": True,
         }
         unset = {key: value for key, value in defaults.items() if not getattr(server_args, key)}
-        if not server_args.enable_torch_compile:  # on a CPU, 0.5.23 sizes graphs from this
+        if not server_args.enable_torch_compile:  # before 1.0.1 this sizes the graphs of a CPU
             largest = server_args.cuda_graph_max_bs_decode or platform.LARGEST_BATCH
             unset["torch_compile_max_bs"] = largest
         declare_resolution(server_args, "specdial.cpu", **unset)
@@ -93,7 +105,10 @@ def _supply(scheduler: Any) -> None:
     replace(allocation, get_last_loc_triton=allocation.get_last_loc_torch)
     # As on a GPU: full tree masks, and a verify that samples. Upstream's CPU verify is greedy.
     replace(eagle_utils, _is_cpu=False)
-    vars(eagle_utils).update(sgl_kernel.SAMPLING)
+    if hasattr(eagle_utils, "sgl_verify_tree_greedy_cpu"):
+        _keep_tree_kernels(eagle_utils)
+    else:
+        vars(eagle_utils).update(sgl_kernel.SAMPLING)
     if scheduler.spec_algorithm.is_ngram():
         from sglang.srt.speculative import ngram_worker
 
@@ -102,6 +117,17 @@ def _supply(scheduler: Any) -> None:
         cpu_blocks.supply()
     if platform.imitating_graphs():
         _imitate_graphs()
+
+
+def _keep_tree_kernels(eagle_utils: Any) -> None:
+    """Before 0.5.23 the same variable picks the kernels that build a tree and verify it."""
+
+    def on_cpu(stock: Any, *args: Any, **kwargs: Any) -> Any:
+        with swapped(eagle_utils, _is_cpu=True):
+            return stock(*args, **kwargs)
+
+    wrap_everywhere(eagle_utils, "build_tree_kernel_efficient", on_cpu)
+    wrap(eagle_utils, "verify_tree_greedy_func", on_cpu)
 
 
 def _imitate_graphs() -> None:

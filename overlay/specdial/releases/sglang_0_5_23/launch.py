@@ -110,7 +110,7 @@ def _keeps_scratch_by_request(args: Any) -> bool:
 
 
 def _can_size_scratch() -> bool:
-    """0.5.23 prices it in the middle of a method."""
+    """Before 1.0.1 SGLang prices it in the middle of a method."""
     from sglang.srt.mem_cache.kv_cache_configurator import KVCacheConfigurator
 
     return hasattr(KVCacheConfigurator, "_spec_intermediate_bytes")

@@ -7,10 +7,12 @@ from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
 
-from sglang.srt.runtime_context import get_parallel
+from sglang.srt import runtime_context
+from sglang.srt.runtime_context import get_exec, get_parallel
 from sglang.srt.speculative import eagle_utils, eagle_worker_v2
 from torch import Tensor
 
+from specdial.errors import SpecdialError
 from specdial.runtime.base import ModelRunner, Request, Worker
 
 TREE_KERNEL = "tree_speculative_sampling_target_only"
@@ -52,6 +54,13 @@ def shards_slots(runner: ModelRunner) -> bool:
     return bool(ids.is_translating or get_parallel().attn_dcp_size > 1)
 
 
+def keeps_extra_states() -> bool:
+    """Whether a hybrid's radix cache has a buffer of its own for checkpoints."""
+    if hasattr(runtime_context, "mamba_extra_buffer_enabled"):  # 0.5.19
+        return bool(runtime_context.mamba_extra_buffer_enabled())
+    return bool(get_exec().mamba.enable_mamba_extra_buffer)
+
+
 def seed_width(drafter: Worker) -> int:
     """Of the sparse indexer's choices that a draft hands to its next step."""
     return int(getattr(drafter, "dsa_seed_topk_width", None) or drafter.dsa_index_topk)
@@ -63,7 +72,10 @@ def accepting_kernels() -> dict[ModuleType, tuple[str, ...]]:
     if hasattr(eagle_utils, TREE_KERNEL):
         return {eagle_utils: (greedy, TREE_KERNEL, CHAIN_KERNEL)}
     homes = ["sglang.kernels.ops.speculative.reject_sampling", "sgl_kernel"]
-    if eagle_utils._is_cuda and find_spec(compiled := "sglang.kernels.ops.speculative.sampling"):
+    imported = eagle_utils.eagle_sample.__code__.co_names
+    if not set(homes) <= set(imported):
+        raise SpecdialError("specdial cannot find the kernels with which this SGLang samples.")
+    if eagle_utils._is_cuda and (compiled := "sglang.kernels.ops.speculative.sampling") in imported:
         homes[1] = compiled
     elif eagle_utils._is_npu:
         homes = ["sgl_kernel_npu.sample"]

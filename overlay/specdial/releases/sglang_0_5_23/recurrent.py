@@ -10,6 +10,7 @@ from sglang.srt.configs.hybrid_arch import mambaish_config
 from sglang.srt.runtime_context import get_exec
 from sglang.srt.speculative import spec_utils
 
+from specdial.releases.sglang_0_5_23.names import keeps_extra_states
 from specdial.wrapping import on_import, replace, wrap
 
 
@@ -46,7 +47,7 @@ class RecurrentStates:
     def before_decode(self, step: Any) -> None:
         """`step` is a plain decode batch, whose lengths include its token."""
         spec_utils.prepare_mamba_track_for_verify(step)
-        if get_exec().mamba.enable_mamba_extra_buffer and step.mamba_track_indices is not None:
+        if keeps_extra_states() and step.mamba_track_indices is not None:
             # The scheduler expects a checkpoint for the radix cache at each multiple of this.
             grid = spec_utils.mamba_track_grid(step.tree_cache.page_size)
             step.mamba_track_mask = (step.seq_lens % grid == 0) & (step.mamba_track_indices >= 0)

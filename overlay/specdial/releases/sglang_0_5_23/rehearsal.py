@@ -40,6 +40,8 @@ class Rehearsal(BaseRehearsal):
 
     def launch(self, batch: Any) -> Any:
         scheduler = self.scheduler
+        # 0.5.19 makes this stream when its event loop starts, and then replaces this one.
+        vars(scheduler).setdefault("schedule_stream", self.device.current_stream())
         result = scheduler.run_batch(scheduler.dp_attn_adapter.maybe_prepare_mlp_sync_batch(batch))
         if hasattr(scheduler, "_on_step_processed"):  # its pools count the steps in flight
             scheduler._on_step_processed(batch, result)

@@ -24,7 +24,10 @@ class Unloaded(KVCacheConfigurator):  # type: ignore[misc]
         self.spec_algorithm = SpeculativeAlgorithm.from_string(args.speculative_algorithm)
         self.mambaish_config = hybrid_arch.mambaish_config(target)
         self.hybrid_gdn_config = hybrid_arch.hybrid_gdn_config(target)
-        self.hybrid_kda_config = hybrid_arch.hybrid_kda_config(target)
+        if hasattr(hybrid_arch, "hybrid_kda_config"):
+            self.hybrid_kda_config = hybrid_arch.hybrid_kda_config(target)
+        else:  # Before 0.5.21 the parallel sizes are read from this.
+            self.ps = self
 
     def fused_entry_bytes(self, pool_name: str) -> None:
         """No draft shares the states' pool."""

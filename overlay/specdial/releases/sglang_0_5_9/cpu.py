@@ -18,9 +18,19 @@ def install() -> None:
         wrap(module.ServerArgs, "_handle_attention_backend_compatibility", _keep_graphs)
         wrap(module.ServerArgs, "_handle_speculative_decoding", _allow_ngram)
 
+    @on_import("sglang.srt.state_capturer.base")
+    def _(module: Any) -> None:
+        wrap(module.TopkCaptureOutput, "copy_to_cpu", _copy_the_record)
+
     @on_import("zmq")
     def _(module: Any) -> None:
         wrap(module.Socket, "bind_to_random_port", _on_the_hosts_address)
+
+
+def _copy_the_record(stock: Any, record: Any) -> None:
+    """On a CPU SGLang's move copies nothing, and the next overlapped step reuses the buffer."""
+    record.topk = record.topk.clone()
+    stock(record)
 
 
 def _on_the_hosts_address(stock: Any, socket: Any, address: str, *args: Any, **kwargs: Any) -> Any:

@@ -24,14 +24,14 @@ def differences(release: str, args: Any, switches: bool = False) -> list[str]:
         found.append(f"a request's prompt and answer have {reserved} tokens less of the context")
     if reserved:
         found.append("one more token of a cached prompt is computed again")
-    if switches and since("0.5.12.post1"):
+    if switches and since("0.5.12"):
         found.append("scoring several positions in one pass is rejected")
-    if since("0.5.23"):  # earlier releases have neither
+    if since("0.5.19"):  # earlier releases have neither
         method = methods.find(args.speculative_algorithm)
         masks = method is not None and method.drafts_a_block
         rejected = "beam search is" if masks else "beam search and return_sampling_mask are"
         found.append(f"{rejected} rejected")
-    if release == "0.5.23":
+    if since("0.5.19") and not since("1.0.1"):
         found.append("under ignore_eos an answer ends with its grammar, not one token later")
     if since("1.0.1"):
         found.append("input_embeds is rejected")

@@ -102,3 +102,8 @@ async def token_by_token(
         async for event in events:
             for piece in choices[event.get("index", 0)].split(event):
                 yield piece
+
+
+def own_top_logprobs(stock: Any, serving: Any, logprobs: Any, **_: Any) -> Any:
+    """Before 0.5.21, a chat stream gives every token of a run the first one's top logprobs."""
+    return stock(serving, logprobs, use_token_index=True)

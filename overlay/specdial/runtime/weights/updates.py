@@ -29,7 +29,7 @@ NOTHING_TO_LOAD = (True, "Success")
 BUCKET = "flattened_bucket"
 FROM_DISK, FROM_IPC = "update_weights_from_disk", "update_weights_from_ipc"
 FROM_TENSOR, FROM_GROUP = "update_weights_from_tensor", "update_weights_from_distributed"
-RECEIVED = "load_weights_from_distributed"  # in place of FROM_GROUP, from 0.5.23 on
+RECEIVED = "load_weights_from_distributed"  # in place of FROM_GROUP, from 0.5.21 on
 SESSION_END = "end_weight_update"
 
 
@@ -88,7 +88,7 @@ class Updates:
         same_files = self.draft.model_config.model_path == self.target.model_config.model_path
         if not (same_files or re.search("NextN|MTP", type(self.draft.model).__name__)):
             self.own = DraftWeights(self.target, self.draft)
-        elif release.since("0.5.12.post1"):
+        elif release.since("0.5.12"):
             self.left_out = (FROM_GROUP,)
         else:
             self.left_out = (FROM_GROUP, FROM_DISK, FROM_IPC)

@@ -176,7 +176,7 @@ class Traffic:
             self.streams += streams
             group.streams += streams
             self._open.update(rids)
-        # Before SGLang 0.5.23, a batch takes only one salt.
+        # Before SGLang 0.5.19, a batch takes only one salt.
         pairs = zip(requests, streams, strict=True)
         for salt, batch in itertools.groupby(pairs, key=lambda pair: pair[0].salt):
             self._post(list(batch), salt, group)

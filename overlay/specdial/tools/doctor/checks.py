@@ -91,7 +91,7 @@ def _cannot_import(error: BaseException) -> UncheckedError:
 def check_launch(report: dict[str, Any], words: list[str], gpu: str | None = None) -> None:
     """Fills in a report that has its release."""
     with _noting(report):
-        flags, variables = launch_line.split(words, RELEASES[report["release"]].since("0.5.23"))
+        flags, variables = launch_line.split(words, RELEASES[report["release"]].since("0.5.19"))
         os.environ.update(variables)
         # Configs are read ahead of SGLang, which has no limits, and whose warnings are held back.
         given = launch_line.given(flags)
