@@ -122,4 +122,4 @@ def test_doctor_prints_the_graphs_and_what_they_cost(tiny):
     assert status == 0
     assert "batch sizes, up to 64 requests" in text.partition("off: ")[2].splitlines()[0]
     assert "batch sizes, up to 48 requests" in text.partition("depth 3: ")[2].splitlines()[0]
-    assert "tokens of KV cache" in text
+    assert "it loses about" in text.partition("KV cache ")[2]
