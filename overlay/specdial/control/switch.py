@@ -114,6 +114,9 @@ class Switch:
             self.graph_ceilings = dict(reach.graphs)
         chosen = settings.depths(self.full_depth) | Settings(auto=True).depths(self.full_depth)
         self._chosen = chosen | {depth for depth in widths if depth > self.full_depth}
+        # Chosen once, so that dropping a depth brings in no mode that the self-check has not seen.
+        chosen = widths.keys() & self._chosen
+        self._lookup_modes = lookups.modes(chosen, self.full_depth) if lookups else []
         self.drafts_a_block = drafts_a_block
         self.dropped: dict[int, str] = {}  # modes that cannot be used, and what befell each
         self.learner = make_learner(self._new_planner())
@@ -142,9 +145,12 @@ class Switch:
     @property
     def modes(self) -> list[int]:
         """All that can run."""
-        depths = self.verifies.keys() & self._chosen
-        more = self.lookups.modes(depths, self.full_depth) if self.lookups else []
-        return [*sorted(self.widths), *(mode for mode in more if mode not in self.dropped)]
+        more = (
+            mode
+            for mode in self._lookup_modes
+            if self.dropped.keys().isdisjoint((mode, depth_of(mode), drafted_of(mode)))
+        )
+        return [*sorted(self.widths), *more]
 
     @property
     def trust(self) -> int:

@@ -1,0 +1,26 @@
+"""Lookup in the switch and the planner, after drops and live changes, and in large batches."""
+
+import itertools
+
+from specdial.control.modes import Lookups, depth_of, drafted_of
+from specdial.control.settings import Settings
+from specdial.control.switch import Load, Switch
+
+DEPTHS = (1, 2, 3, 5, 7, 15)
+BESIDE_A_DRAFT = Lookups(alone=DEPTHS, wider=DEPTHS)
+
+
+def auto(lookups, full_depth=7):
+    widths = {depth: depth + 1 for depth in (0, *DEPTHS)}
+    return Switch(Settings(auto=True), widths, False, lookups=lookups, full_depth=full_depth)
+
+
+def test_drops_leave_only_modes_that_were_checked_and_have_their_depths():
+    checked = set(auto(BESIDE_A_DRAFT).modes)
+    for dropped in itertools.combinations(sorted(checked - {0, 7}), 2):
+        switch = auto(BESIDE_A_DRAFT)
+        for mode in dropped:
+            switch.drop(mode)
+        needs = {mode: {mode, depth_of(mode), drafted_of(mode)} for mode in checked}
+        assert set(switch.modes) == {mode for mode in checked if needs[mode].isdisjoint(dropped)}
+        assert switch.decode(Load(1, 1)) in switch.modes
