@@ -155,7 +155,7 @@ class Switch:
     @property
     def trust(self) -> int:
         """The shortest match that replaces the draft's guesses. It is the same on all ranks."""
-        return self._last_auto.plan.trust
+        return self.auto.plan.trust if self.auto else FIRST_TRUST
 
     def _new_planner(self) -> Planner:
         modes = (mode for mode in self.modes if depth_of(mode) in self._chosen)
