@@ -1,9 +1,13 @@
 """Lookup in the switch and the planner, after drops and live changes, and in large batches."""
 
 import itertools
+import math
+
+import pytest
 
 from specdial.control.lookup_yields import NEVER
 from specdial.control.modes import FIRST_TRUST, Lookups, depth_of, drafted_of
+from specdial.control.plan import range_of
 from specdial.control.settings import Settings
 from specdial.control.switch import Load, Switch
 
@@ -36,3 +40,21 @@ def test_a_threshold_trusts_the_usual_matches_whatever_auto_has_learnt():
     assert switch.trust == FIRST_TRUST
     switch.change_to(Settings(auto=True))
     assert switch.trust == NEVER
+
+
+@pytest.mark.parametrize(
+    ("lookups", "full_depth"), [(BESIDE_A_DRAFT, 7), (Lookups(has_draft=False), 15)]
+)
+def test_auto_expects_nothing_of_lookup_in_a_batch_beyond_its_table(lookups, full_depth):
+    """Such steps tell nothing about lookup, so a wrong hope would never be corrected."""
+
+    def modes(rows):
+        planner = auto(lookups._replace(requests=rows), full_depth).learner.planner
+        planner.lookup.share.value, planner.lookup.trusted.first.value = 0.99, 0.99
+        planner.yields.level = 0.05
+        planner.learn([], planner.new_tally(), steps=0)
+        return [planner.plan(explore=False).modes[range_of(size)] for size in (256, 257)]
+
+    within, beyond = modes(math.inf)
+    assert within and beyond
+    assert modes(256) == [within, 0]

@@ -111,6 +111,7 @@ class Planner:
         self._barred = np.where(above_ceiling | self._beyond(reach.limits), BARRED, 0.0)
         self.launch = LaunchTime(reach.launch_seconds)
         self._graphless = self._beyond(reach.graphs)
+        self._looks_up = np.array(lower_ends) <= (lookups.requests if lookups else math.inf)
         self._estimate()
 
     def _beyond(self, bounds: Mapping[int, float]) -> np.ndarray:
@@ -167,17 +168,22 @@ class Planner:
                 self.lookup.tokens(depth, of_draft if drafted else None, hope_for_lookup)
                 for depth, drafted, of_draft in zip(self.depths, self.drafted, tokens, strict=True)
             ]
+        return self._with_declining(tokens)
+
+    def _with_declining(self, tokens: Sequence[float]) -> np.ndarray:
         return 1 + self.drafting * (np.array(tokens) - 1)
 
     def _estimate(self) -> None:
         costs = self.costs.log_seconds(self._interpolation, self.context / self._padding)
         np.maximum(costs[1:], costs[0] + math.log(LEAST_COST), out=costs[1:])
         self._log_tokens = np.log(self._tokens())
-        self._unbounded_rates = self._log_tokens[:, None] - costs
+        of_draft = np.log(self._with_declining(self.yields.tokens(self.drafted)))
+        log_tokens = np.where(self._looks_up, self._log_tokens[:, None], of_draft[:, None])
+        self._unbounded_rates = log_tokens - costs
         self._log_seconds = np.where(
             self._graphless, np.maximum(costs, self.launch.log_seconds), costs
         )
-        self._log_rates = self._log_tokens[:, None] - self._log_seconds
+        self._log_rates = log_tokens - self._log_seconds
 
     def wanted(self, requests: int) -> int:
         """The depth that would be fastest if every depth had a graph at this size."""
@@ -250,7 +256,7 @@ class Planner:
             doubts = (doubts + added**2 / CAUTION).tolist()
         # Any speculative step measures lookup, and any pass of the draft measures the draft.
         if not self.drafted[best]:
-            for_lookup = not best and self._lookup_needs_trials()
+            for_lookup = not best and self._looks_up[column] and self._lookup_needs_trials()
             hopeful = np.log(self._tokens(1, for_lookup)) - self._log_tokens
             doubts = (doubts + hopeful**2).tolist()
         worth = [0.0] * len(self.depths)

@@ -4,6 +4,7 @@ Lookup makes the others. A mode is a whole number, so that it travels in a plan 
 where the draft makes every guess it is that depth.
 """
 
+import math
 from collections.abc import Collection
 from typing import NamedTuple
 
@@ -40,6 +41,7 @@ class Lookups(NamedTuple):
     has_draft: bool = True  # Without one, lookup makes the guesses of every depth.
     alone: Collection[int] = ()  # the depths that can do without a pass of the draft
     wider: Collection[int] = ()  # the depths at which the draft can stop early
+    requests: float = math.inf  # In a larger batch, lookup guesses nothing.
 
     def modes(self, depths: Collection[int], full_depth: int) -> list[int]:
         """Those beside the draft's own depths. Each needs trials of its own, so there are few."""

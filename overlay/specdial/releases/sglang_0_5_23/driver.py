@@ -88,8 +88,10 @@ class BaseDriver(ABC):
 
     @property
     def lookups(self) -> Lookups | None:
+        if self.lookup is None:
+            return None
         depths = [depth for depth in self.depths.widths if depth]
-        return self._lookups(depths) if self.lookup else None
+        return self._lookups(depths)._replace(requests=len(self.lookup.texts.table))
 
     def _lookups(self, depths: list[int]) -> Lookups:
         return Lookups()
