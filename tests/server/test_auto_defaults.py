@@ -78,7 +78,7 @@ def test_a_restart_begins_where_the_last_server_left_off(tiny, tmp_path, ranks):
         assert server.probe("status")["schedule"] is None
         server.generate([r.prompt for r in LONG], {"max_new_tokens": 150, "ignore_eos": True})
         assert max(size for size, _ in parse_schedule(server.status()["schedule"])) <= 2
-        assert saved(path)["format"] == 1
+        assert saved(path)["format"] == 2
     with tiny.start("overlap", *flags, threshold="auto") as server:
         statuses = server.probe_all("status")
         assert {status["auto_state"] for status in statuses} == {"loaded"}

@@ -174,6 +174,7 @@ def plan_depths_in_turn(probe, depths, steps=3):
         return stock(plan._replace(modes=table, trial_mode=NO_TRIAL, rest=steps))
 
     wrap(learner, "share", share)
+    probe.attached.switch.plan_again()  # The plan in force may name a mode of lookup's.
 
 
 def claim_an_h100():
