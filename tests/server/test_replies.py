@@ -14,6 +14,11 @@ FLAGS = ["--enable-return-hidden-states", "--enable-return-routed-experts"]
 FLAGS += ["--enable-return-indexer-topk"] * since("0.5.12")
 FLAGS += ["--enable-custom-logit-processor", "--served-model-name", "tiny"]
 BLOCKS = [name for name in fleet.BLOCKS if name in fleet.OTHERS]
+# The other answers are too short to repeat themselves, so lookup may guess none of their tokens.
+REPEATS = (
+    "/generate",
+    {"logit_bias": {"20": 50}, "max_new_tokens": 30, "return_routed_experts": True},
+)
 WITHOUT_SPECULATION = {"enable_return_aux_hidden_states"}  # SGLang then drops the method
 # Routes that manage the server or only handle text, and those of models that do not generate text.
 OTHER_ROUTES = re.compile(
@@ -133,7 +138,7 @@ def test_every_route(experts):
 @pytest.mark.parametrize("worker", [*fleet.MAIN, *fleet.OTHERS])
 def test_every_method(experts, worker):
     """The other routes only translate, which is the same for every method."""
-    assert_as_plain(experts, worker, cases_of("/generate"), wide=worker == "overlap")
+    assert_as_plain(experts, worker, [*cases_of("/generate"), REPEATS], wide=worker == "overlap")
 
 
 @pytest.mark.full
@@ -142,14 +147,14 @@ def test_beside_an_idle_dp_rank(experts, worker):
     """The second rank serves, since its rows are not at the start of what the ranks share."""
     flags = [*FLAGS, *fleet.attention_dp(2), "--enable-dp-lm-head"]
     fatal = native_cases_with("token_indices_to_pool")  # to a plain server under DP attention
-    cases = [case for case in cases_of("/generate") if case not in fatal]
+    cases = [case for case in [*cases_of("/generate"), REPEATS] if case not in fatal]
     assert_as_plain(experts, worker, cases, flags, **{fleet.RANK_KEY: 1})
 
 
 @pytest.mark.full
 @pytest.mark.parametrize("worker", ["overlap", "tree", *BLOCKS])
 def test_in_graphs(experts, worker):
-    cases = native_cases_with("return_routed_experts", "return_hidden_states")
+    cases = [*native_cases_with("return_routed_experts", "return_hidden_states"), REPEATS]
     graphs = [fleet.LARGEST_GRAPH, 4, "--context-length", 128]
     assert_as_plain(experts, worker, cases, ours=graphs, environment=fleet.GRAPHS)
 
