@@ -227,6 +227,9 @@ class Draft(parking.BaseDraft):
             new_seq_lens=batch.seq_lens,
             next_draft_input=EagleDraftInput(),
         )
+        # Before 0.5.22 an extend is planned on this stream without waiting for the lengths above.
+        if stream := self.worker.plan_stream:
+            stream.wait_stream(torch.get_device_module(self.runner.device).current_stream())
         # The graphs of a cut extend end at its attention, so that form resumes without one.
         cut = self.upkeep.extend is Extend.CUT
         graphs = None if cut else self.worker.cuda_graph_runner_for_draft_extend
