@@ -65,6 +65,7 @@ def _is_hybrid(target: Any) -> bool:
 def _has_window(target: Any) -> bool:
     config = target.hf_text_config
     listed = any(getattr(config, key, None) for key in WINDOW_KEYS)
+    listed |= "swa" in (getattr(config, "layer_types", None) or ())  # as Jet-Nemotron has it
     return bool(target.is_hybrid_swa or (listed and getattr(config, "use_sliding_window", True)))
 
 
