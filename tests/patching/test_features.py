@@ -50,6 +50,7 @@ def test_a_conflicting_patch_is_left_out_whole_and_costs_its_feature(tree, patch
     path = conflict_with(tree, "fix-triton-window.patch")
     before = contents(tree)
     assert f"Lacks: sliding windows ({path}: the lines" in patch()
+    assert "fix-triton-window.patch cannot fit" in patch("--check", status=1)
     record = json.loads((tree / RECORD).read_text())
     assert list(record["left_out"]) == ["fix-triton-window.patch"]
     for hunk in diff.parse(SERIES.patches["fix-triton-window.patch"]):

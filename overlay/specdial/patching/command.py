@@ -64,6 +64,10 @@ def run(args: argparse.Namespace) -> int:
             print(f"{tree.root} is not fully patched: {', '.join(plan.sources)}.")
             print("Run `specdial apply-patches`.")
             return 1
+        if args.check and plan.fit and plan.fit.conflicts:
+            print(f"{tree.root} is not fully patched: {', '.join(plan.fit.conflicts)} cannot fit.")
+            print("\n".join(describe(plan.fit)))
+            return 1
         if not args.check:
             plan.carry_out(args.dry_run)
 
