@@ -84,11 +84,15 @@ RELEASES = {
         ),
     )
 }
+# Each begins a run of releases that are not supported, which no range in the table may span.
+_GAPS = ("0.5.10", "0.5.13")
 LOADERS = {version: release.loader for version, release in RELEASES.items()}
 
 
 def feature_table() -> list[tuple[str, str]]:
-    return features.table({version: each.lacking for version, each in RELEASES.items()})
+    lacks = {version: each.lacking for version, each in RELEASES.items()}
+    lacks |= {version: list(features.FEATURES) for version in _GAPS}
+    return features.table({version: lacks[version] for version in sorted(lacks, key=version_key)})
 
 
 def releases_with(feature: str) -> str:
