@@ -7,6 +7,7 @@ from typing import Any
 from sglang.srt.arg_groups import model_override_base, speculative_hook
 from sglang.srt.arg_groups.model_override_base import model_config_of, resolving_view
 from sglang.srt.arg_groups.overrides import declare_resolution
+from sglang.srt.environ import envs
 
 from specdial.catalog import features
 from specdial.control.settings import LOOKUP, LOOKUP_DEPTHS, MAX_BATCH, STOCK_DEPTH, flag
@@ -84,6 +85,10 @@ def _refuse_other_work(args: Any, target: Any) -> None:
         raise cannot_run_alone("SGLang cannot verify guesses for a model with cross-attention")
     if getattr(target.hf_text_config, "ple_layer_ids", None):
         raise cannot_run_alone("SGLang verifies only a draft's guesses for this model", "Add one")
+    if compresses(target) and envs.SGLANG_OPT_USE_ONLINE_COMPRESS.get():
+        raise cannot_run_alone(
+            "SGLANG_OPT_USE_ONLINE_COMPRESS cannot take a guess back", "Unset it"
+        )
     if args.speculative_ngram_external_corpus_path is not None:
         raise cannot_run_alone("it takes no corpus", "Add --speculative-algorithm NGRAM")
 
@@ -91,7 +96,7 @@ def _refuse_other_work(args: Any, target: Any) -> None:
 def _deepest(server_args: Any, args: Any) -> int:
     """The most guesses that we verify unasked."""
     target = model_config_of(server_args)
-    if not has_room_for_width(server_args, args):
+    if compresses(target) or not has_room_for_width(server_args, args):
         return STOCK_DEPTH
     if launch.has_latent_attention(target) or is_sparse(target):
         return launch.LATENT_DEPTH
