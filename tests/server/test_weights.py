@@ -5,7 +5,7 @@ import torch
 
 from specdial.operating.client import RequestError
 from specdial.tools.gpucheck import tiny as tiny_files
-from support import HAS_V1, architectures, fleet, gemma
+from support import HAS_V1, architectures, fleet, gemma, since
 from support.runs import ALWAYS, Flip, Request, draft_kv_gap, prompts, run
 from support.updates import (
     from_disk,
@@ -65,7 +65,7 @@ def test_the_draft_updates_when_asked(tiny, tmp_path, worker):
         assert serves(tiny, server) == accepted
         from_tensors(server, prefixed(ruined))
         assert serves(tiny, server) < accepted / 2
-        if not HAS_V1:
+        if since("0.5.21"):
             from_tensors(server, {**ruined, **sound}, selector="draft")
             assert serves(tiny, server) == accepted
         for route in (from_distributed, from_ipc):
@@ -111,7 +111,7 @@ def test_a_tensor_that_the_draft_cannot_take_fails_the_update_and_the_server_liv
         from_tensors(server, {"draft.embed_tokens.weight": -table})
     with pytest.raises(RequestError, match="the target has none of these tensors"):
         from_tensors(server, {"model.embed_tokens.weight": -table, "fc.weight": torch.ones(3, 3)})
-    if not HAS_V1:
+    if since("0.5.21"):
         with pytest.raises(RequestError, match="is for the draft, but the selector"):
             from_tensors(server, prefixed(weights_of(tiny.draft)), selector="target")
     assert serves(tiny, server) == accepted

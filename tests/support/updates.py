@@ -8,8 +8,10 @@ import torch
 from safetensors.torch import load, load_file, save
 
 from specdial.tools.gpucheck import tiny as tiny_files
-from support import HAS_V1, fleet
+from support import HAS_V1, fleet, since
 from support.upstream import imported
+
+HAS_SESSIONS = since("0.5.21")  # of updates, which also brought the selector
 
 
 def weights_of(folder):
@@ -39,12 +41,12 @@ def from_disk(server, folder):
 
 def _in_a_session(server, route, body):
     server.flush_cache()
-    if not HAS_V1:
+    if HAS_SESSIONS:
         server.call("/begin_weight_update", {})
     try:
         assert server.call(route, body)["success"]
     finally:
-        if not HAS_V1:
+        if HAS_SESSIONS:
             server.call("/end_weight_update", {})
 
 

@@ -52,6 +52,7 @@ class Assistant:
         """With a new backend, since a capture replaces the buffers that older graphs read."""
         drafter = self.worker
         drafter.init_attention_backends()
+        drafter.cuda_graph_runner = None  # The earlier releases capture none for a single step.
         with (
             swapped(TpModelWorker, init_cuda_graphs=lambda *_, **__: None),  # all depths share that
             swapped(drafter, _specialized_graph_memory_usage={}, _specialized_graph_time_usage={}),

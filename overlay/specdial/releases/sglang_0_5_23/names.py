@@ -61,6 +61,13 @@ def keeps_extra_states() -> bool:
     return bool(get_exec().mamba.enable_mamba_extra_buffer)
 
 
+def without_groups(attention_tp_size: int) -> Any:
+    """For `doctor`, which has no process groups. 0.5.19 reads this size from them."""
+    if hasattr(type(get_parallel()), "stamp_derived_widths"):
+        return get_parallel().override(attn_tp_size=attention_tp_size)
+    return contextlib.nullcontext()
+
+
 def seed_width(drafter: Worker) -> int:
     """Of the sparse indexer's choices that a draft hands to its next step."""
     return int(getattr(drafter, "dsa_seed_topk_width", None) or drafter.dsa_index_topk)

@@ -7,7 +7,9 @@ from sglang.srt.mem_cache.kv_cache_configurator import KVCacheConfigurator
 from sglang.srt.runtime_context import get_schedule
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 
+from specdial.releases.common.launch import attention_tp_size
 from specdial.releases.sglang_0_5_23 import pool, scratch
+from specdial.releases.sglang_0_5_23.names import without_groups
 from specdial.runtime.upkeep.coverage import attention_ranks
 
 GIB = 1 << 30
@@ -53,7 +55,7 @@ def left_for_kv(
     `rows` are those of the scratch for verify, if it is not for every request.
     """
     sizing, share = Unloaded(args, target), KVCacheConfigurator._handle_max_mamba_cache
-    with pool.trying(cap, {}):
+    with pool.trying(cap, {}), without_groups(attention_tp_size(args)):
         if rows and not as_stock:
             left = scratch.states_take(share, sizing, available / GIB, rows)
         else:
