@@ -117,3 +117,18 @@ def test_the_simulated_table_is_what_simulate_prints(profile, capsys):
     recovery = re.search(r"drop +(\d+), after its return +(\d+)", printed)
     expected = [f"`{profile}`", *auto, *map(min, others), ", ".join(recovery.groups())]
     assert expected in [list(row.values()) for row in manual.rows(BENCHMARKS, "Profile")]
+
+
+def test_the_table_of_lookup_has_the_stored_results():
+    page = (REPO / "docs/benchmarks.md").read_text()
+    for row in json.loads((REPO / "bench/lookup.json").read_text())["rows"]:
+        rounds = row["rounds"]
+        rates = {
+            name: sum(each[name][0] for each in rounds) / sum(each[name][1] for each in rounds)
+            for name in rounds[0]
+        }
+        cells = [f"`{row['text']}`", row["load"]]
+        for column in ("auto", "no-draft", "adaptive", "eagle", "ngram"):
+            tried = [rate for name, rate in rates.items() if name.startswith(column)]
+            cells.append(f"{max(tried) / rates['plain']:.2f}" if tried else "")
+        assert f"| {' | '.join(cells)} |" in page

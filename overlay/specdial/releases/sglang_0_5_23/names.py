@@ -61,6 +61,16 @@ def keeps_extra_states() -> bool:
     return bool(get_exec().mamba.enable_mamba_extra_buffer)
 
 
+def ring_indices(runner: ModelRunner, rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Where these requests' recurrent states are, and their rings of ReplaySSM."""
+    requests = runner.req_to_token_pool
+    slots = requests.get_mamba_indices(rows)
+    if not hasattr(runner, "runner_ids"):  # 0.5.23
+        return slots, rows.int()
+    ids = runner.runner_ids
+    return ids.state_ids(requests.state_sub_pool).ids(slots), ids.request_ids().ids(rows).int()
+
+
 def without_groups(attention_tp_size: int) -> Any:
     """For `doctor`, which has no process groups. 0.5.19 reads this size from them."""
     if hasattr(type(get_parallel()), "stamp_derived_widths"):

@@ -10,7 +10,7 @@ from sglang.srt.configs.hybrid_arch import mambaish_config
 from sglang.srt.runtime_context import get_exec
 from sglang.srt.speculative import spec_utils
 
-from specdial.releases.sglang_0_5_23.names import keeps_extra_states
+from specdial.releases.sglang_0_5_23.names import keeps_extra_states, ring_indices
 from specdial.wrapping import on_import, replace, wrap
 
 
@@ -59,12 +59,11 @@ class RecurrentStates:
         """ReplaySSM leaves the latest tokens in a ring, which a decode step does not read."""
         from sglang.kernels.ops.attention.linear import gdn_replayssm_spec_decode as rings
 
-        pool, ids = _state_pool(self.runner), self.runner.runner_ids
+        pool = _state_pool(self.runner)
         if pool.replayssm_cache_base is None:  # the other kinds fold at every commit
             return
-        requests, states = self.runner.req_to_token_pool, pool.mamba_cache
-        slots = requests.get_mamba_indices(step.req_pool_indices)
-        units = ids.request_ids().ids(step.req_pool_indices).int()
+        states = pool.mamba_cache
+        slots, units = ring_indices(self.runner, step.req_pool_indices)
         pool.replayssm_is_flush[units] = (pool.replayssm_spec_write_pos[units] > 0).to(torch.int8)
         rings.commit_gdn_replayssm_circular(
             checkpoint_state=states.temporal,
@@ -73,7 +72,7 @@ class RecurrentStates:
             g_cache=states.replayssm_g,
             d_residual_cache=states.replayssm_rawv,
             k_residual_cache=states.replayssm_rawk,
-            state_batch_indices=ids.state_ids(requests.state_sub_pool).ids(slots),
+            state_batch_indices=slots,
             replay_indices=units,
             write_pos=pool.replayssm_spec_write_pos,
             cache_base=pool.replayssm_cache_base,
