@@ -39,8 +39,8 @@ FEATURES = {
     "ollama": Feature("Ollama's routes"),
     "cpu": Feature("the CPU back end"),
     DECODE: Feature("plain decode steps while off"),
-    FILL: Feature("the fill"),
-    CUT_FILL: Feature("the fill for sparse drafts"),
+    FILL: Feature("skipping the draft while off"),
+    CUT_FILL: Feature("skipping a sparse draft while off"),
 }
 
 # Why the SGLang of this process lacks each feature that it does. `hooks` fills it in at start-up.
