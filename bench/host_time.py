@@ -33,7 +33,7 @@ SIZES = {
 }
 COLUMNS = (*MODES, "inputs", "fill")
 STEPS, KEY = 200, "host-time"
-NOT_OURS = ("sglang", "inputs", "fill", "control")  # every other account is specdial's
+NOT_OURS = ("sglang", "inputs", "fill", "scan", "control")  # every other account is ours
 # What an off step calls in SGLang's place, and a plain server calls too.
 SGLANGS = {
     "managers.tp_worker.TpModelWorker": ["forward_batch_generation"],
@@ -138,6 +138,7 @@ def serve() -> None:
 
     wrapping.wrap = timed_wrap
     from specdial.control.switch import Switch
+    from specdial.runtime.lookup import scan
     from specdial.runtime.upkeep.ways import Filling
 
     for package, account, classes in (
@@ -157,6 +158,7 @@ def serve() -> None:
             spare(module, "Scheduler", ["update_running_batch"], account)
 
     wrapping.on_import("sglang.srt.managers.scheduler")(watch_steps)
+    wrapping.replace(scan, splice=ledger.charged("scan", scan.splice))  # A GPU runs two kernels.
     wrap(Switch, "status", ledger.report)
     wrap(Filling, "write", ledger.count_once)
     wrapping.replace(Filling, write=ledger.charged("fill", Filling.write))
@@ -214,6 +216,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add, count = parser.add_argument, count_argument(1)
     add("--no-overlap", action="store_true", help="picks v1 where there is one")
+    add("--lookup", action="store_true", help="guesses from each request's own text too")
     add("--case", nargs=2, type=count, action="append", metavar=("REQUESTS", "CONTEXT"))
     add("--rounds", type=count, default=3, help="prints their median and range (default 3)")
     add("--by-hook", action="store_true", help="also prints each round, by SGLang's method")
@@ -237,6 +240,7 @@ def main() -> None:
         flags += ["--load-format", "dummy", "--speculative-skip-draft-check"]
         variables = {**CPU_ENVIRONMENT, "SGLANG_ENABLE_SPEC_V2": str(not args.no_overlap)}
         flags += ["--disable-overlap-schedule"] * args.no_overlap
+        flags += ["--speculative-lookup", "on"] * args.lookup
         with Server(flags, variables, launcher=(sys.executable, __file__)) as server:
             server.key = KEY
             server.wait()

@@ -23,7 +23,7 @@ def test_a_missing_feature_is_refused_by_name_or_takes_the_slower_path(tiny):
     with tiny.start("overlap", condition="lacking_features") as server:
         status = server.status()
         assert status["draft_upkeep"] == "extend"
-        fill = "the fill" if HAS_V1 else "the fill for sparse drafts"
+        fill = f"skipping {'the' if HAS_V1 else 'a sparse'} draft while off"
         assert status["draft_upkeep_reason"] == LACKS.format(fill)
         assert status["off_step"] == ("decode" if HAS_V1 else "verify")
         assert_switched_cleanly(server, WAVE, tiny.greedy(WAVE))
