@@ -8,7 +8,6 @@ the mode. So steps in any mode tell what the others would yield.
 import bisect
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from specdial.control.modes import FIRST_TRUST, LONGEST_MATCH
 
@@ -22,16 +21,15 @@ SHARE_HALF_LIFE = 8
 HALF_LIFE = 55
 TRUST_HALF_LIFE = 500
 MOST_WEIGHT = 600.0  # large batches must not make an estimate too sure to follow the traffic
+SAMPLE = 16  # about so many requests of a step are counted, so that a large batch takes no longer
 MOVED = 0.1  # a change of the share that is worth planning again for
 TOKENS_IN_A_STRETCH = 16  # Tokens come in stretches, so so many count as one observation.
 
 
-class Guess(NamedTuple):
-    """Of one request in one verify."""
-
-    matched: int  # tokens at the end of its text that had occurred before
-    lookup_right: bool  # whether lookup's first guess was, verified or not
-    draft_right: bool
+# Of one request in one verify: the tokens at the end of its text that had occurred before, whether
+# lookup's first guess was right, verified or not, and whether the draft's was. It is a plain tuple,
+# since a step makes one for each request.
+Guess = tuple[int, bool, bool]
 
 
 class Counts:
@@ -68,6 +66,8 @@ class LookupTally:
         guesses: Sequence[Guess],
         accepted: Sequence[int],
     ) -> None:
+        every = len(accepted) // SAMPLE or 1
+        guesses, accepted = guesses[::every], accepted[::every]
         self.tokens[1] += len(accepted) + sum(accepted)
         for (matched, lookup_right, draft_right), count in zip(guesses, accepted, strict=True):
             counts = self.short

@@ -326,7 +326,9 @@ class Switch:
         if guesses is not None:
             if drafted:
                 pairs = zip(guesses, accepted, strict=True)
-                own = [min(count, drafted) for guess, count in pairs if guess.matched < trust]
+                own = [count for guess, count in pairs if guess[0] < trust]
+                if drafted < depth_of(mode):
+                    own = [min(count, drafted) for count in own]
             if self.measuring:
                 tally.lookup.add(depth_of(mode), drafted, trust, guesses, accepted)
         if self.lookups:

@@ -34,11 +34,10 @@ class Proposal(NamedTuple):
 
 def read_notes(notes: Tensor, tokens: Tensor) -> list[Guess]:
     """On the host. `tokens` are a verify's, as many for each request."""
-    firsts = tokens.view(len(notes), -1)[:, 0].tolist()
-    return [
-        Guess(matched, lookups == first, drafts == first)
-        for (matched, lookups, drafts), first in zip(notes.tolist(), firsts, strict=True)
-    ]
+    firsts = tokens.numpy().reshape(len(notes), -1)[:, :1]
+    numbers = notes.numpy()
+    lookup_right, draft_right = (numbers[:, MATCHED + 1 :] == firsts).T.tolist()
+    return list(zip(numbers[:, MATCHED].tolist(), lookup_right, draft_right, strict=True))
 
 
 class Lookup:

@@ -17,7 +17,7 @@ LONGER = 0.25  # the chance that an accidental match has one more token
 # The chance of each length of an accidental match. Only a true repeat has the longest.
 ACCIDENTS = (1 - LONGER) * LONGER ** np.arange(LONGEST_MATCH)
 GUESSES = [
-    Guess(matched, lookup_right, draft_right)
+    (matched, lookup_right, draft_right)
     for matched in range(LONGEST_MATCH + 1)
     for lookup_right in (False, True)
     for draft_right in (False, True)
