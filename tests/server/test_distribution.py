@@ -4,7 +4,7 @@ import pytest
 
 from specdial.control.modes import mode_of
 from support import fleet, since, splices
-from support.distribution import EVERYONE, REPEATING, REWARDS, exact, fit
+from support.distribution import EVERYONE, PROMPT, REPEATING, REWARDS, exact, fit
 from support.runs import OPTS_OUT, assert_switched_cleanly, prompts, wave
 
 
@@ -19,8 +19,12 @@ def expected(tiny):
 
 
 @pytest.mark.parametrize("mode", [EVERYONE, 0, "flipping"], ids=["on", "off", "flipping"])
-def test_sampled_answers_follow_the_target(server, mode, expected):
-    p_value, accepted = fit(server, mode, expected)
+def test_sampled_answers_follow_the_target(tiny, server, worker, mode, expected):
+    prompt = PROMPT
+    if worker == "lookup":  # It can guess only what the prompt has.
+        prompt = [*PROMPT, *max(expected, key=expected.get), *PROMPT]
+        expected = exact(tiny, prompt=prompt)
+    p_value, accepted = fit(server, mode, expected, prompt)
     assert p_value > 0.001
     assert (accepted > 50) == (mode != 0)
 

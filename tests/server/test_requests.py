@@ -85,7 +85,11 @@ def test_the_earlier_of_two_stops_wins(tiny, plain, server):
 
 def test_eos(tiny, plain, server, worker):
     sampling = {"ignore_eos": False, "logit_bias": {str(tiny.tokenizer.eos_token_id): 6.0}}
-    requests = [Request(prompt, 60, sampling=sampling) for prompt in prompts(12, seed=4)]
+    texts = prompts(12, seed=4)
+    if worker == "lookup":  # It can guess only what the prompt has.
+        answers = tiny.greedy([Request(text, 12) for text in texts])
+        texts = [[*text, *answer, *text] for text, answer in zip(texts, answers, strict=True)]
+    requests = [Request(prompt, 60, sampling=sampling) for prompt in texts]
     expected, runs = compare(plain, server, requests)
     assert len({len(tokens) for tokens in expected.tokens if tokens[-1] == 2}) > 3
     if worker != "ngram":  # these answers are too short to repeat themselves

@@ -130,7 +130,9 @@ def test_it_sees_a_fault_beyond_the_window_and_one_after_an_accepted_draft(windo
 @pytest.mark.parametrize("worker", fleet.in_full_only(*fleet.MAIN, *fleet.OTHERS))
 def test_each_method_is_made_to_accept_a_draft(tiny, worker):
     options = {"threshold": "1:1", "fault": "wrong_after_accepting", "sound": False}
-    with tiny.start(worker, "--skip-server-warmup", **options) as server:
+    # With no draft the schedule would set the full depth, which the check takes as right.
+    deeper = ["--speculative-num-draft-tokens", 4] * (worker == "lookup")
+    with tiny.start(worker, "--skip-server-warmup", *deeper, **options) as server:
         (finding,) = findings(server)
         assert finding.startswith("dropped depth 1: its logits differ")
         assert MISSED in server.log
