@@ -40,7 +40,8 @@ def test_switching_leaves_no_objects_behind(server):
         server.probe("reset")
         return server.probe("memory")["blocks"]
 
-    _, before, after = blocks(), blocks(), blocks()
+    # The first rounds still grow as they warm up. A leak would go on, with every switch.
+    *_, before, after = [blocks() for _ in range(6)]
     assert after - before < 100
 
 
