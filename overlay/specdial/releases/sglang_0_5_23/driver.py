@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+import torch
 from sglang.srt.runtime_context import get_exec
 from torch import Tensor
 
@@ -24,6 +25,12 @@ class CaptureSite(Site):
     """Here a driver is built while SGLang captures its graphs, before it sizes the KV pool."""
 
     sizes: GraphSizes
+
+
+def chain_links(requests: int, depth: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """The parents and the nodes of chains, as a draft's passes would leave them."""
+    nodes = torch.arange(depth, device=device).repeat(requests, 1)
+    return (nodes - 1 if depth > 1 else nodes[:, :0]), nodes
 
 
 class Proposed(Exception):

@@ -6,7 +6,6 @@ both, so no request is ever parked.
 
 from typing import Any
 
-import torch
 from sglang.srt.managers.tp_worker import TpModelWorker
 from sglang.srt.model_executor.forward_batch_info import CaptureHiddenMode
 from sglang.srt.runtime_context import get_spec
@@ -20,7 +19,7 @@ from specdial.releases.common.workers import count_passes
 from specdial.releases.sglang_0_5_23.decode import Decoder, is_ordinary
 from specdial.releases.sglang_0_5_23.depths import BaseDepths, GraphSizes
 from specdial.releases.sglang_0_5_23.draft import shards_slots, verifier
-from specdial.releases.sglang_0_5_23.driver import BaseDriver, CaptureSite
+from specdial.releases.sglang_0_5_23.driver import BaseDriver, CaptureSite, chain_links
 from specdial.runtime.base import Batch, Driver, Forward, Result, Step, Upkeep
 from specdial.runtime.upkeep.choice import Facts, why_verify
 from specdial.runtime.upkeep.ways import SharingCache
@@ -148,10 +147,8 @@ class AssistantDriver(BaseDriver):
         return decoder.without_mask(one_node, batch) if decoder else one_node(batch)
 
     def _no_drafts(self, _: Any) -> tuple[Tensor, Tensor, None]:
-        """The shape of a chain, as the assistant's passes would leave it."""
-        depth, lens = self.step.depth, self.batch.seq_lens
-        nodes = torch.arange(depth, device=lens.device).repeat(len(lens), 1)
-        return (nodes - 1 if depth > 1 else nodes[:, :0]), nodes, None
+        lens = self.batch.seq_lens
+        return *chain_links(len(lens), self.step.depth, lens.device), None
 
     def _splice(
         self, build: Any, roots: Tensor, parents: Tensor, nodes: Tensor, drafts: Any, *rest: Any

@@ -5,7 +5,6 @@ from types import SimpleNamespace
 from typing import Any, NoReturn
 
 import numpy as np
-import torch
 from sglang.srt.managers import scheduler
 from sglang.srt.managers.req import Req
 from sglang.srt.model_executor.forward_batch_info import ForwardBatch, ForwardMode
@@ -20,7 +19,7 @@ from torch import Tensor
 from specdial.catalog.methods import TRIE
 from specdial.control.modes import Lookups
 from specdial.releases.sglang_0_5_23.decode import Decoder, as_plain_server, is_ordinary
-from specdial.releases.sglang_0_5_23.driver import CaptureSite
+from specdial.releases.sglang_0_5_23.driver import CaptureSite, chain_links
 from specdial.releases.sglang_0_5_23.ngram import NgramDepths, NgramDriver, last_tokens
 from specdial.runtime.base import Batch, Driver, Forward, Result, Worker
 from specdial.runtime.requests.sampling import SAMPLING_MASK
@@ -101,11 +100,7 @@ class LookupDecoder(Decoder):
         )
 
 
-@functools.lru_cache(256)
-def _links(requests: int, depth: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    """The parents and the nodes of chains, as EAGLE's draft would give them."""
-    nodes = torch.arange(depth, device=device).repeat(requests, 1)
-    return (nodes - 1 if depth > 1 else nodes[:, :0]), nodes
+_links = functools.lru_cache(256)(chain_links)
 
 
 def _cut_padding(stock: Any, batch: Any, output: Any) -> None:
