@@ -40,7 +40,7 @@ def translate(release: str, server_args: Any) -> None:
 def configure(release: str, server_args: Any) -> None:
     """While the server's arguments are resolved, if any of ours is set."""
     from specdial.releases.common.drafts import require_sound
-    from specdial.releases.common.launch import require_release
+    from specdial.releases.common.refusals import require_release
 
     gate.check_tree(release)
     launch = adapters.launch(release)

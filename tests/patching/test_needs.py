@@ -194,8 +194,8 @@ def test_every_need_is_still_used():
 
 @pytest.mark.once
 def test_every_refused_setting_is_listed_as_one():
-    launch = usage.OVERLAY / "releases" / "common" / "launch.py"
-    nodes = (node for node in ast.parse(launch.read_bytes()).body if isinstance(node, ast.Assign))
+    source = usage.OVERLAY / "releases" / "common" / "refusals.py"
+    nodes = (node for node in ast.parse(source.read_bytes()).body if isinstance(node, ast.Assign))
     tuples = [node.value for node in nodes if node.targets[0].id.startswith("UNSUPPORTED")]
     refused = {name for value in tuples for name in ast.literal_eval(value)}
     listed = {need.names[0] for need in EVERY_NEED if need.feature == needs.REFUSED}

@@ -13,7 +13,7 @@ from specdial.catalog.supported import RELEASES
 if TYPE_CHECKING:
     from specdial.control.switch import Counters
     from specdial.releases.common.budget import GraphBudget
-    from specdial.releases.common.launch import Preview
+    from specdial.releases.common.preview import Preview
     from specdial.releases.common.rehearsal import BaseRehearsal
     from specdial.runtime.base import Driver, Group, Sampling, Scheduler, ServerArgs
     from specdial.runtime.load import SharedLoad

@@ -5,7 +5,7 @@ import math
 from sglang.srt.distributed.parallel_state import get_world_group
 
 from specdial.releases.common import forecast, reserve
-from specdial.releases.common.launch import Preview
+from specdial.releases.common.preview import Preview
 from specdial.runtime.base import DepthStates
 from specdial.runtime.graphs.capture import Capture
 from specdial.runtime.graphs.fit import Pool

@@ -13,7 +13,7 @@ from specdial.catalog import methods
 from specdial.control.policy import verified_tokens
 from specdial.control.settings import STOCK_DEPTH, STOCK_MAX_BATCH, Settings
 from specdial.releases.common import dispatch, kv_forecast, launch, lookup_flags, shapes
-from specdial.releases.common.launch import Preview
+from specdial.releases.common.preview import Preview
 from specdial.runtime.graphs import fit as graph_fit
 from specdial.runtime.graphs.backend_memory import MIB
 from specdial.runtime.graphs.fit import LONGEST_TEXT, TEXT_ROWS, Pool

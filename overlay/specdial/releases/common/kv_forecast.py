@@ -8,7 +8,7 @@ from specdial.catalog import methods
 from specdial.control.settings import STOCK_DEPTH
 from specdial.drafts.source import Source, UnreadableError
 from specdial.releases.common import launch, shapes
-from specdial.releases.common.launch import Preview
+from specdial.releases.common.preview import Preview
 
 INDEX = "model.safetensors.index.json"
 KV_ITEM_BYTES = {"bf16": 2, "bfloat16": 2, "fp4_e2m1": 0.5}  # other named types take one

@@ -10,7 +10,7 @@ import torch
 from specdial.control.settings import STATE
 from specdial.control.switch import Switch
 from specdial.releases.common import launch
-from specdial.releases.common.launch import Preview
+from specdial.releases.common.preview import Preview
 from specdial.runtime.base import Group
 from specdial.runtime.reports.state_file import StateFile
 

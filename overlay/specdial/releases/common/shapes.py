@@ -5,7 +5,7 @@ from typing import Any
 
 from specdial.catalog import methods
 from specdial.releases.common import launch
-from specdial.releases.common.launch import Preview
+from specdial.releases.common.preview import Preview
 from specdial.runtime.graphs.backend_memory import FLASH_ATTENTION, OURS_ON_CPU, Model, power_of_two
 from specdial.runtime.graphs.memory import Setup
 from specdial.runtime.upkeep.choice import DECODE, Choice, Extend

@@ -20,7 +20,8 @@ from specdial.control.settings import (
     flag,
 )
 from specdial.errors import check_all, refuse
-from specdial.releases.common import dispatch, forecast, launch, lookup_flags
+from specdial.releases.common import config_flag, dispatch, forecast, launch, lookup_flags, refusals
+from specdial.releases.common.preview import Preview, draft_config
 from specdial.releases.sglang_0_5_23 import lookup_launch
 from specdial.releases.sglang_0_5_23.facts import compresses, stock_cap
 from specdial.releases.sglang_0_5_23.frozen_flags import check_assistant
@@ -38,7 +39,7 @@ FIXED_DEPTH = {"Ernie5_5_MoeForCausalLM"}
 
 def translate(server_args: Any) -> None:
     if server_args.speculative_config is not None:
-        fields = launch.translated_fields(server_args, from_modelscope)
+        fields = config_flag.translated_fields(server_args, from_modelscope)
         declare_resolution(server_args, "specdial", **fields)
     lookup_launch.choose_method(server_args)
 
@@ -55,7 +56,7 @@ def from_modelscope(name: str, revision: str | None, download_dir: str | None) -
 
 def configure(server_args: Any) -> None:
     args = resolving_view(server_args)
-    launch.require_mtp_layers(args, model_config_of(server_args))
+    config_flag.require_mtp_layers(args, model_config_of(server_args))
     if launch.uses_switch(args):
         _configure_switch(server_args, args)
 
@@ -63,9 +64,9 @@ def configure(server_args: Any) -> None:
 def _configure_switch(server_args: Any, args: Any) -> None:
     check_all(
         lambda: launch.read_settings(args),
-        lambda: launch.refuse_unsupported(args),
-        lambda: launch.require_driver(args, "sglang_0_5_23"),
-        lambda: refuse(map(launch.cannot_switch, _unsupported(server_args, args))),
+        lambda: refusals.refuse_unsupported(args),
+        lambda: refusals.require_driver(args, "sglang_0_5_23"),
+        lambda: refuse(map(refusals.cannot_switch, _unsupported(server_args, args))),
         lambda: launch.check_inputs(args),
     )
     settings = launch.read_settings(args)
@@ -156,7 +157,7 @@ def review(server_args: Any) -> None:
     args = resolving_view(server_args)
     if args.speculative_algorithm == "FROZEN_KV_MTP":
         check_assistant(args)
-    launch.refuse_resolved(args, model_config_of(server_args))
+    refusals.refuse_resolved(args, model_config_of(server_args))
     _refuse_variants(server_args, args)
     lookup_launch.review(server_args, args)
     # Some models have a cap of their own, which stands.
@@ -180,7 +181,7 @@ def _refuse_variants(server_args: Any, args: Any) -> None:
         return
     worker = _worker(server_args, args)
     if worker not in method.drivers["sglang_0_5_23"]:
-        raise launch.cannot_switch(f"SGLang's {worker}, which this {method.label} draft takes")
+        raise refusals.cannot_switch(f"SGLang's {worker}, which this {method.label} draft takes")
 
 
 def _worker(server_args: Any, args: Any) -> str | None:
@@ -205,7 +206,7 @@ def why_worker(args: Any) -> str:
     return f"this release has one worker for each method (overlap scheduling is {overlap})"
 
 
-def preview(flags: list[str]) -> launch.Preview:
+def preview(flags: list[str]) -> Preview:
     from sglang.srt.plugins import load_plugins
     from sglang.srt.server_args import prepare_server_args
 
@@ -217,14 +218,14 @@ def preview(flags: list[str]) -> launch.Preview:
     return describe(server_args)
 
 
-def describe(server_args: Any) -> launch.Preview:
+def describe(server_args: Any) -> Preview:
     args = resolving_view(server_args)
     own, shared = args.speculative_draft_attention_backend, args.attention_backend
     phases = (args.prefill_attention_backend, args.decode_attention_backend)
     backends = [own or name or shared for name in phases]
     target = model_config_of(server_args)
-    draft = launch.draft_config(server_args, args, target)
-    return launch.Preview(
+    draft = draft_config(server_args, args, target)
+    return Preview(
         args=args,
         worker=_worker(server_args, args),
         why=why_worker(args),

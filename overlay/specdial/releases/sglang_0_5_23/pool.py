@@ -14,8 +14,8 @@ from sglang.srt.runtime_context import get_context, get_schedule, get_spec
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 
 from specdial.releases.common import forecast
-from specdial.releases.common.launch import Preview
 from specdial.releases.common.lookup_flags import is_alone
+from specdial.releases.common.preview import Preview
 from specdial.releases.sglang_0_5_23.stock_limits import stock_shape
 from specdial.runtime.graphs.fit import Pool
 from specdial.runtime.upkeep.coverage import attention_ranks

@@ -6,7 +6,8 @@ from typing import Any
 
 from specdial.control.settings import STOCK_MAX_BATCH
 from specdial.errors import check_all
-from specdial.releases.common import dispatch, launch
+from specdial.releases.common import config_flag, dispatch, launch, refusals
+from specdial.releases.common.preview import Preview, draft_config
 
 LIFTS_LATER, STOCK_CAP = "_specdial_lifts_cap", "_specdial_stock_cap"
 OWN_RANGE = "_specdial_own_range"
@@ -15,7 +16,7 @@ V2_EXTEND_GRAPHS = ("triton", "trtllm_mla", "torch_native")
 
 
 def translate(args: Any) -> None:
-    vars(args).update(launch.translated_fields(args, from_modelscope))
+    vars(args).update(config_flag.translated_fields(args, from_modelscope))
 
 
 def from_modelscope(name: str, revision: str | None, download_dir: str | None) -> str:
@@ -33,7 +34,7 @@ def from_modelscope(name: str, revision: str | None, download_dir: str | None) -
 
 
 def configure(args: Any) -> None:
-    launch.require_mtp_layers(args, args.get_model_config())
+    config_flag.require_mtp_layers(args, args.get_model_config())
     if launch.uses_switch(args):
         _configure_switch(args)
 
@@ -41,8 +42,8 @@ def configure(args: Any) -> None:
 def _configure_switch(args: Any) -> None:
     check_all(
         lambda: launch.read_settings(args),
-        lambda: launch.refuse_unsupported(args),
-        lambda: launch.require_driver(args, "sglang_0_5_9"),
+        lambda: refusals.refuse_unsupported(args),
+        lambda: refusals.require_driver(args, "sglang_0_5_9"),
         lambda: _refuse_extra_buffer(args),
         lambda: launch.check_inputs(args),
     )
@@ -63,17 +64,17 @@ def _configure_switch(args: Any) -> None:
 
 def _refuse_extra_buffer(args: Any) -> None:
     if args.enable_mamba_extra_buffer():  # plain and speculative steps track its states differently
-        raise launch.cannot_switch("--mamba-scheduler-strategy extra_buffer")
+        raise refusals.cannot_switch("--mamba-scheduler-strategy extra_buffer")
 
 
 def review(args: Any) -> None:
     target, lifts = args.get_model_config(), vars(args).pop(LIFTS_LATER, False)
-    launch.refuse_resolved(args, target)
-    launch.require_driver(args, "sglang_0_5_9")  # SGLang may have chosen another method
+    refusals.refuse_resolved(args, target)
+    refusals.require_driver(args, "sglang_0_5_9")  # SGLang may have chosen another method
     tree = args.speculative_eagle_topk > 1
     if tree and args.page_size > 1 and launch.has_latent_attention(target):
         cause = "its KV cache cannot move accepted tokens between pages"
-        raise launch.tree_refusal(args, target, cause, "--page-size 1")
+        raise refusals.tree_refusal(args, target, cause, "--page-size 1")
     vars(args).update(dispatch.limits(args, graph_sizes(args), args.cuda_graph_max_bs, lifts))
 
 
@@ -106,7 +107,7 @@ def draft_backends(args: Any) -> list[str]:
     return [own] if own else list(args.get_attention_backends())
 
 
-def preview(flags: list[str]) -> launch.Preview:
+def preview(flags: list[str]) -> Preview:
     from sglang.srt.server_args import prepare_server_args
 
     args = prepare_server_args(flags)
@@ -114,7 +115,7 @@ def preview(flags: list[str]) -> launch.Preview:
     return describe(args)
 
 
-def describe(args: Any) -> launch.Preview:
+def describe(args: Any) -> Preview:
     from sglang.srt.layers.attention import triton_backend
     from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 
@@ -125,9 +126,9 @@ def describe(args: Any) -> launch.Preview:
     costs = ["mixed chunked prefill stays off"]
     if args.disable_overlap_schedule:
         costs.append("overlap scheduling stays off")
-    draft, backends = launch.draft_config(args, args, target), draft_backends(args)
+    draft, backends = draft_config(args, args, target), draft_backends(args)
     v2 = str(worker).endswith("V2")
-    return launch.Preview(
+    return Preview(
         args=args,
         worker=worker,
         why=why_worker(args),

@@ -190,7 +190,7 @@ def _is_outage(error: BaseException | None) -> bool:
 
 def _check_own_flags(given: dict[str, Any]) -> None:
     """For a launch that may have stopped before SGLang passed its flags on to specdial."""
-    from specdial.releases.common import launch, lookup_flags
+    from specdial.releases.common import launch, lookup_flags, refusals
 
     unknown = ("speculative_num_steps", "speculative_num_draft_tokens", "speculative_eagle_topk")
     args = SimpleNamespace(**given | dict.fromkeys(unknown))
@@ -200,12 +200,13 @@ def _check_own_flags(given: dict[str, Any]) -> None:
     if lookup_flags.is_implied(args):
         args.speculative_algorithm = lookup_flags.ALONE["speculative_algorithm"]
     if launch.uses_switch(args) and not given.get("speculative_config"):
-        check_all(lambda: launch.read_settings(args), lambda: launch.refuse_unsupported(args))
+        check_all(lambda: launch.read_settings(args), lambda: refusals.refuse_unsupported(args))
 
 
 def _check_preview(report: dict[str, Any], preview: Any) -> None:
     from specdial.releases.common import forecast
-    from specdial.releases.common.launch import read_settings, translation, uses_switch
+    from specdial.releases.common.config_flag import translation
+    from specdial.releases.common.launch import read_settings, uses_switch
     from specdial.releases.common.workers import require_known
     from specdial.runtime.upkeep.choice import VERIFY, choose
 
