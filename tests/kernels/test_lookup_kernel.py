@@ -22,12 +22,14 @@ def small_blocks():
 
 
 @pytest.mark.parametrize("seed", range(8))
-def test_the_kernels_give_the_torch_versions_guesses_notes_and_table(seed):
+def test_the_kernels_give_the_torch_versions_guesses_notes_table_and_bookmarks(seed):
     _, table, query = random_query(seed, requests=3)
-    other = table.clone()
-    expected, found = scan.splice(table, query), kernel.splice(other, query)
+    other, bookmarks = table.clone(), query.bookmarks.clone()
+    expected = scan.splice(table, query)
+    found = kernel.splice(other, query._replace(bookmarks=bookmarks))
     assert [each.tolist() for each in found] == [each.tolist() for each in expected]
     assert torch.equal(other, table)
+    assert torch.equal(bookmarks, query.bookmarks)
 
 
 def test_the_check_at_start_up_keeps_a_sound_kernel_and_drops_another():

@@ -8,25 +8,32 @@ import torch
 
 from specdial.control.modes import LONGEST_MATCH, drafted_of
 from specdial.control.policy import FixedPolicy
-from specdial.runtime.lookup.scan import Query
+from specdial.runtime.lookup.scan import COPYING, Query
 from specdial.wrapping import wrap
 from support.runs import Request, prompts, run
 
 VOCABULARY, PLACEHOLDER = 50, 1_000_123
 
 
-def looked_up(text, depth, vocabulary=VOCABULARY):
-    """The length of the longest earlier match of the text's end, and what followed the latest."""
+def looked_up(text, depth, bookmark, start=0, vocabulary=VOCABULARY):
+    """The length of the longest earlier match of the text's end, its guesses and the new bookmark.
+
+    `start` is the position of the text's first token.
+    """
 
     def matched(end):
         pairs = zip(reversed(text[: end + 1]), reversed(text[-LONGEST_MATCH:]), strict=False)
         return [*(ours == theirs for ours, theirs in pairs), False].index(False)
 
-    length, end = max((matched(end), end) for end in range(len(text) - 1))
+    ends = sorted(range(len(text) - 1), key=lambda end: start + end + 1 < bookmark)
+    end = max(ends, key=matched)
+    length = matched(end)
+    end = end if length else len(text) - 2
     longer = list(text)
     for step in range(depth):
         longer.append(longer[end + 1 + step])
-    return length, [token if token < vocabulary else text[-1] for token in longer[len(text) :]]
+    guesses = [token if token < vocabulary else text[-1] for token in longer[len(text) :]]
+    return length, guesses, start + end + 1 if length >= COPYING else bookmark
 
 
 def random_text(rng, length):
@@ -51,15 +58,19 @@ def random_query(seed, requests=6):
             table[row, position % table.shape[1]] = token
     drafts = torch.randint(VOCABULARY, (20, requests)).T[:, 1 : 1 + rng.randint(0, depth)]
     lengths, roots = torch.tensor([(len(text) - 1, text[-1]) for text in texts]).T.contiguous()
-    query = Query(torch.tensor(rows), lengths, roots.int(), drafts, depth, 4, reach, VOCABULARY)
+    rows, bookmarks = torch.tensor(rows), table.new_zeros(len(table))
+    bookmarks[rows] = (lengths * torch.rand(requests)).int()
+    query = Query(bookmarks, rows, lengths, roots.int(), drafts, depth, 4, reach, VOCABULARY)
     return [text[-reach - 1 :] for text in texts], table, query
 
 
 def verifies(request, answer, depth):
     """How many steps lookup alone takes for this answer."""
     whole, length, steps = [*request.prompt, *answer], len(request.prompt) + 1, 0
+    bookmark = 0
     while length < len(whole):
-        for guess in looked_up(whole[:length], depth, PLACEHOLDER)[1]:
+        _, guesses, bookmark = looked_up(whole[:length], depth, bookmark, vocabulary=PLACEHOLDER)
+        for guess in guesses:
             if whole[length : length + 1] != [guess]:
                 break
             length += 1

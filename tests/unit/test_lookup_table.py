@@ -20,9 +20,12 @@ STEP, CPU = Step(7, False, Load(1, 1)), torch.device("cpu")
 @pytest.mark.parametrize("seed", range(24))
 def test_a_trusted_match_replaces_the_drafts_and_any_match_follows_them(seed):
     texts, table, query = random_query(seed)
+    bookmarks = query.bookmarks[query.rows].tolist()
     guesses, notes = scan.splice(table, query)
     for row, (text, drafts) in enumerate(zip(texts, query.drafts.tolist(), strict=True)):
-        matched, found = looked_up(text, query.depth)
+        start = int(query.lengths[row]) + 1 - len(text)
+        matched, found, bookmark = looked_up(text, query.depth, bookmarks[row], start)
+        assert query.bookmarks[query.rows[row]] == bookmark
         expected = found if matched >= query.trust else drafts + found[len(drafts) :]
         assert guesses[row].tolist() == expected
         assert notes[row].tolist() == [matched, found[0], [*drafts, -1][0]]
@@ -34,6 +37,7 @@ class Request:
     def __init__(self, whole, prompt):
         self.whole, self.origin_input_ids, self.output_ids = whole, whole[:prompt], []
         self.length = prompt + 1  # on the device
+        self.bookmarks = {}  # by lease
 
     @property
     def seqlen(self):
@@ -64,11 +68,26 @@ def test_the_table_follows_requests_through_off_steps_pauses_and_lost_rows(seed)
             req.hear()
         for req, found in zip(reqs, guesses, strict=True):
             text = req.whole[: req.length][-lookup.texts.span - 1 :]
-            assert found in ([], looked_up(text, STEP.depth)[1])
+            if found:
+                lease, start = req.specdial_text, req.length - len(text)
+                bookmark = req.bookmarks.get(lease, 0)
+                _, expected, req.bookmarks[lease] = looked_up(text, STEP.depth, bookmark, start)
+                assert found == expected
             while found and found.pop(0) == req.whole[req.length]:
                 req.length, accepted = req.length + 1, accepted + 1
             req.length += 1
     assert accepted > 50
+
+
+def test_an_edit_goes_on_copying_where_it_left_off():
+    """After the new token 40, the 9 has three matches. The middle one follows what was copied."""
+    prompt = [9, 20, 1, 2, 3, 4, 5, 6, 9, 21, 22, 9, 23]
+    req = Request([*prompt, 1, 2, 3, 4, 5, 40, 9], len(prompt) + 3)
+    lookup = Lookup((1, 64), 8, VOCABULARY, CPU)
+    assert propose(lookup, [req])[0][:2] == [5, 6]
+    req.length = len(req.whole)
+    req.hear()
+    assert propose(lookup, [req])[0][:2] == [21, 22]
 
 
 def test_a_request_finds_nothing_of_the_last_owner_of_its_row():

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from specdial.control.modes import LONGEST_MATCH
-from specdial.runtime.lookup.scan import DISTANCES, Query
+from specdial.runtime.lookup.scan import COPYING, DISTANCES, Query
 
 BLOCK = 4096  # tokens of one program
 SCORES = 64  # that the second kernel reads at a time
@@ -16,6 +16,7 @@ LEAST_LANES = 16  # so that the usual depths share one compiled kernel
 @triton.jit(do_not_specialize=["reach", "blocks"])
 def _score(
     table: tl.tensor,
+    bookmarks: tl.tensor,
     rows: tl.tensor,
     lengths: tl.tensor,
     roots: tl.tensor,
@@ -30,9 +31,10 @@ def _score(
     request, block = tl.program_id(0), tl.program_id(1)
     length = tl.load(lengths + request).to(tl.int32)
     held = tl.minimum(length, reach)
-    score = DISTANCES - 1 + 0 * length  # No match counts as one of length 0, just before the root.
+    score = 0 * length
     if block * BLOCK < held:
-        text = table + tl.load(rows + request).to(tl.int64) * columns
+        row = tl.load(rows + request).to(tl.int64)
+        text = table + row * columns
         distances = 1 + block * BLOCK + tl.arange(0, BLOCK)
         wanted = tl.load(roots + request).to(tl.int32)
         alive = distances <= held
@@ -49,13 +51,15 @@ def _score(
             cell = text + tl.maximum(length - back, 0) % columns
             wanted = tl.load(cell, mask=back <= held, other=-1)
             wanted = tl.where(wanted < 0, -2, wanted)  # A missing token matches nothing.
-        score = tl.max(matched * DISTANCES + DISTANCES - distances, 0)
+        beyond = (length + 1 - distances - tl.load(bookmarks + row)) & (DISTANCES - 1)
+        score = tl.max(matched * DISTANCES + DISTANCES - 1 - beyond, 0)
     tl.store(scores + request * blocks + block, score)
 
 
 @triton.jit(do_not_specialize=["stride", "step", "drafted", "depth", "trust", "blocks"])
 def _splice(
     table: tl.tensor,
+    bookmarks: tl.tensor,
     rows: tl.tensor,
     lengths: tl.tensor,
     roots: tl.tensor,
@@ -73,12 +77,14 @@ def _splice(
     blocks: int,
     SCORES: tl.constexpr,
     LANES: tl.constexpr,
+    COPYING: tl.constexpr,
     DISTANCES: tl.constexpr,
 ) -> None:
     request = tl.program_id(0)
     length = tl.load(lengths + request).to(tl.int32)
     root = tl.load(roots + request).to(tl.int64)
-    text = table + tl.load(rows + request).to(tl.int64) * columns
+    row = tl.load(rows + request).to(tl.int64)
+    text = table + row * columns
 
     best = tl.zeros([SCORES], tl.int32)
     for start in range(0, blocks, SCORES):
@@ -86,7 +92,11 @@ def _splice(
         best = tl.maximum(best, tl.load(scores + request * blocks + some, some < blocks, other=0))
     score = tl.max(best, 0)
     matched = score // DISTANCES
-    distance = DISTANCES - score % DISTANCES
+    bookmark = tl.load(bookmarks + row)
+    source = (bookmark + DISTANCES - 1 - score) & (DISTANCES - 1)
+    distance = tl.where(matched > 0, length + 1 - source, 1)
+    tl.debug_barrier()  # Every warp must have read the bookmark before one moves it.
+    tl.store(bookmarks + row, tl.where(matched >= COPYING, source, bookmark))
 
     lanes = tl.arange(0, LANES)
     used = lanes < depth
@@ -107,7 +117,7 @@ def _splice(
 def splice(table: Tensor, query: Query) -> tuple[Tensor, Tensor]:
     requests, drafted = query.drafts.shape
     columns, blocks = table.shape[1], triton.cdiv(query.reach, BLOCK)
-    inputs = table, query.rows, query.lengths.contiguous(), query.roots.contiguous()
+    inputs = table, *query[:2], query.lengths.contiguous(), query.roots.contiguous()
     scores = table.new_empty((requests, blocks))
     guesses = table.new_empty((requests, query.depth), dtype=torch.int64)
     notes = table.new_empty((requests, 3), dtype=torch.int64)
@@ -119,6 +129,6 @@ def splice(table: Tensor, query: Query) -> tuple[Tensor, Tensor]:
         query.drafts if drafted else guesses,  # An empty tensor has no address.
         *(scores, guesses, notes, columns, query.vocabulary, *query.drafts.stride()),
         *(drafted, query.depth, query.trust, blocks),
-        *(SCORES, max(triton.next_power_of_2(query.depth), LEAST_LANES), DISTANCES),
+        *(SCORES, max(triton.next_power_of_2(query.depth), LEAST_LANES), COPYING, DISTANCES),
     )
     return guesses, notes

@@ -75,9 +75,8 @@ class Lookup:
             return Proposal(guesses, guesses.new_zeros((len(roots), 1)), drafted, LONGEST_MATCH)
         self._follow(batch.reqs)
         reach = min(self.longest, self.texts.span)
-        query = Query(
-            self.rows, batch.seq_lens, roots, drafts, depth, step.trust, reach, self.vocabulary
-        )
+        texts = self.texts.bookmarks, self.rows, batch.seq_lens, roots
+        query = Query(*texts, drafts, depth, step.trust, reach, self.vocabulary)
         guesses, notes = self.splice(self.texts.table, query)
         self.notes = notes.to("cpu", non_blocking=True)  # It arrives before the step's result.
         return Proposal(guesses, notes, drafted, step.trust)
@@ -113,6 +112,6 @@ class Lookup:
         tokens = torch.randint(3, (4, table.shape[1]), generator=drawn, device="cpu").to(table)
         rows, reach = torch.arange(4, device=table.device), min(self.texts.span, 10_000)
         lengths = 1 + rows * reach // 2
-        drafts = rows[:, None].clone()
-        query = Query(rows, lengths, tokens[:, 0], drafts, self.width - 1, 7, reach, 3)
-        return *splice(tokens, query._replace(roots=query.roots.clone())), tokens
+        bookmarks, roots, drafts = (lengths // 2).int(), tokens[:, 0].clone(), rows[:, None].clone()
+        query = Query(bookmarks, rows, lengths, roots, drafts, self.width - 1, 7, reach, 3)
+        return *splice(tokens, query), tokens, bookmarks

@@ -1,6 +1,7 @@
 """Finds each request's longest match and splices its continuation in, in plain torch.
 
-This serves the CPU, and says what `kernel.py` must compute on a GPU.
+Of equally long matches it takes the first from the request's bookmark on, since an edit goes on
+copying where it left off. This serves the CPU, and says what `kernel.py` must compute on a GPU.
 """
 
 from typing import NamedTuple
@@ -13,12 +14,14 @@ from specdial.runtime.lookup.texts import NO_TOKEN
 
 # The columns of a request's notes.
 MATCHED, LOOKUPS_FIRST, DRAFTS_FIRST = range(3)
-DISTANCES = 1 << 24  # A match's score has its length above this, and its nearness below.
+DISTANCES = 1 << 24  # A match's score has its length above this, and its place in a tie below.
+COPYING = 4  # A match of so many tokens moves the bookmark.
 
 
 class Query(NamedTuple):
-    """Its tensors have a row for each request."""
+    """Its tensors have a row for each request, but for the first."""
 
+    bookmarks: Tensor  # for each row of the table, the position that it last copied from
     rows: Tensor  # of the table
     lengths: Tensor  # the position of each root
     roots: Tensor  # the last token of each text, which is not in the table yet
@@ -30,8 +33,8 @@ class Query(NamedTuple):
 
 
 def splice(table: Tensor, query: Query) -> tuple[Tensor, Tensor]:
-    """Returns each request's guesses and notes, and writes its root and guesses into the table."""
-    rows, lengths, roots = (each[:, None].long() for each in query[:3])
+    """Returns each request's guesses and notes, and writes its root, guesses and bookmark."""
+    rows, lengths, roots = (each[:, None].long() for each in query[1:4])
     columns, drafted = table.shape[1], query.drafts.shape[1]
 
     # Column 0 is the root, and column n the token n places before it.
@@ -44,11 +47,16 @@ def splice(table: Tensor, query: Query) -> tuple[Tensor, Tensor]:
     ends = ends.masked_fill(ends == NO_TOKEN, NO_TOKEN - 1)  # A missing token matches nothing.
     unmatched = (LONGEST_MATCH - back[:LONGEST_MATCH]).to(torch.uint8)
     matched = LONGEST_MATCH - ((windows[:, 1:] != ends) * unmatched).amax(2)
-    matched, nearest = matched.max(1, keepdim=True)  # the first of the longest
+    sources, bookmarks = lengths - back[: matched.shape[1]], query.bookmarks[rows]
+    scores = (matched.long() * DISTANCES).sub_((sources - bookmarks) & (DISTANCES - 1))
+    best = scores.argmax(1, keepdim=True)
+    matched = matched.gather(1, best)
+    best *= matched > 0  # With no match, the root repeats.
+    query.bookmarks[rows] = torch.where(matched >= COPYING, lengths - best, bookmarks).int()
 
     # A continuation that runs into the root starts again, as the text would.
     steps = torch.arange(query.depth, device=table.device)
-    found = text.gather(1, nearest - steps % (nearest + 1)).long()
+    found = text.gather(1, best - steps % (best + 1)).long()
     # The placeholders of an image are no tokens.
     guesses = torch.where((found >= 0) & (found < query.vocabulary), found, roots)
     drafts_first = query.drafts[:, :1] if drafted else torch.full_like(roots, NO_TOKEN)

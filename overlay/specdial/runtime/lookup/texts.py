@@ -30,6 +30,7 @@ class Texts:
         """`width` is the most tokens that a step verifies for a request."""
         # A row is a ring, so a longer text keeps its end.
         self.table = torch.full((rows, columns), NO_TOKEN, dtype=torch.int32, device=device)
+        self.bookmarks = self.table.new_zeros(rows)  # See scan.py.
         # The latest tokens that a row is sure to hold, with two steps written beyond them.
         self.span = columns - 2 * width
         self.leases: list[Lease | None] = [None] * rows
@@ -42,7 +43,7 @@ class Texts:
         for req, lease in zip(reqs, leases, strict=True):
             prompt, answer = req.origin_input_ids, req.output_ids
             end = len(prompt) + len(answer)
-            start, lease.known = max(lease.known, end - self.span), end
+            start, lease.known = max(lease.known, end - 1 - self.span), end  # 1 for the root
             if start < end:
                 cells.append(lease.row * columns + np.arange(start, end) % columns)
                 tokens += (
@@ -61,7 +62,9 @@ class Texts:
         leases = [lease or self._assign(req, taken) for req, lease in zip(reqs, held, strict=True)]
         if fresh := [lease.row for lease, old in zip(leases, held, strict=True) if old is None]:
             # No request may find a token of the row's last owner.
-            self.table.index_fill_(0, on_device(fresh, self.table.device), NO_TOKEN)
+            rows = on_device(fresh, self.table.device)
+            self.table.index_fill_(0, rows, NO_TOKEN)
+            self.bookmarks.index_fill_(0, rows, 0)
         return leases
 
     def _held(self, req: Request) -> Lease | None:

@@ -70,7 +70,8 @@ def kernel_time(device: str, requests: int = REQUESTS, tokens: int = TOKENS) -> 
     table.copy_(VOCABULARY ** torch.rand(table.shape, device=device) - 1)
     rows, roots = torch.arange(requests, device=device), table[:, tokens].long()
     lengths, drafts = torch.full_like(rows, tokens), rows[:, None][:, :0]
-    query = Query(rows, lengths, roots, drafts, WIDTH - 1, FIRST_TRUST, tokens, VOCABULARY)
+    texts = lookup.texts.bookmarks, rows, lengths, roots
+    query = Query(*texts, drafts, WIDTH - 1, FIRST_TRUST, tokens, VOCABULARY)
     timer = Timer("run()", globals={"run": lambda: lookup.splice(table, query)})
     text = f"{timer.timeit(20).mean * 1000:.2f} ms a step, for {requests} texts of {tokens} tokens"
     return Finding("lookup time", None, text)
