@@ -1,8 +1,9 @@
 """Compares `auto` and its lookup with each of SGLang's own modes, by kind of text and by load.
 
-All servers answer the same prompts at the same time on one core, and each is timed by its own
-processor clock. Answers end at EOS, and every round starts from an empty cache and an empty trie.
-Run it with the python that scripts/env prints.
+All servers answer the same prompts. On a GPU they take turns. On a CPU they run at the same time on
+one core, and each is timed by its own processor clock. Answers end at EOS, and every round starts
+from an empty cache and an empty trie. Run it with a patched SGLang's python. Other flags go to the
+servers.
 """
 
 import argparse
@@ -10,10 +11,14 @@ import itertools
 import json
 import os
 import sys
+import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
+
+from transformers import AutoTokenizer
 
 from specdial.numbers import count_argument
 from specdial.tools.bench import core
@@ -21,7 +26,7 @@ from specdial.tools.server import CPU_ENVIRONMENT, CPU_FLAGS, Server
 from specdial_dev import smol
 from specdial_dev.prompts import encode_chats
 
-LAUNCHER = (sys.executable, Path(__file__).with_name("forked_server.py"))
+FORKED = (sys.executable, Path(__file__).with_name("forked_server.py"))
 TEXTS = ("edits", "gsm8k", "humaneval", "mt_bench")
 REPORTED = 56  # The first prompts of each file are reported. `auto` warms up on the others.
 TOKENS = 128  # of an answer, at most
@@ -29,8 +34,7 @@ CHANGING = "changing"
 # For each load: the requests at once, and the prompts that they answer, in turn.
 LOADS = {"1": [(1, 4)], "8": [(8, 12)], "32": [(32, 32)], CHANGING: [(2, 4), (32, 32), (2, 4)]}
 
-# The self-check only delays the start.
-AUTO = ["--speculative-disable-batch-threshold", "auto", "--speculative-skip-self-check"]
+AUTO = ["--speculative-disable-batch-threshold", "auto"]
 EAGLE = ["--speculative-algorithm", "EAGLE3", "--speculative-draft-model-path", smol.DRAFT]
 NGRAM = ["--speculative-algorithm", "NGRAM", "--speculative-ngram-capacity", 1_000_000]
 SERVERS: dict[str, list[object]] = {
@@ -66,13 +70,13 @@ class Timed(NamedTuple):
         return tokens, self.clock() - started
 
 
-def read_prompts(folder: Path) -> dict[str, list[Prompt]]:
+def read_prompts(folder: Path, model: Path) -> dict[str, list[Prompt]]:
     def first_turns(name: str) -> list[str]:
         lines = (folder / f"{name}.jsonl").read_text().splitlines()
         turns = [json.loads(line)["turns"][0] for line in lines]
         return [turns[index * 11 % len(turns)] for index in range(len(turns))]  # It mixes topics.
 
-    tokenizer = smol.tokenizer()
+    tokenizer = AutoTokenizer.from_pretrained(model)
     return {name: encode_chats(tokenizer, first_turns(name)) for name in TEXTS}
 
 
@@ -82,39 +86,49 @@ def stream(prompts: dict[str, list[Prompt]], text: str, part: slice) -> Iterator
     return itertools.cycle(itertools.chain.from_iterable(zip(*kinds, strict=True)))
 
 
-def round_of(
-    servers: dict[str, Timed], load: str, prompts: Iterator[Prompt]
-) -> dict[str, tuple[int, float]]:
-    phases = [(at_once, list(itertools.islice(prompts, count))) for at_once, count in LOADS[load]]
-    with ThreadPoolExecutor(len(servers)) as pool:
-        results = pool.map(lambda timed: timed.run(phases), servers.values())
-        return dict(zip(servers, results, strict=True))
-
-
 class Fleet(dict[str, Timed]):
-    """Each server takes 2 GB, so only those of the current row are kept."""
+    def __init__(self, args: argparse.Namespace, flags: list[str]) -> None:
+        self.on_gpu = args.device == "cuda"
+        self.flags = ["--model-path", args.model, "--max-total-tokens", 12288, *flags]
+        self.launcher = (sys.executable, "-m", args.launcher)
+        self.turns = itertools.count()
 
     def become(self, names: list[str]) -> None:
+        """On a CPU each server takes 2 GB, so only those of the current row are kept."""
         for name in self.keys() - names:
             self.pop(name).server.stop()
-        common = [*CPU_FLAGS, "--model-path", smol.fetch(), "--dtype", "float32"]
         for name in (name for name in names if name not in self):
-            flags = [*common, "--max-total-tokens", 12288, *SERVERS[name]]
-            server = Server(flags, CPU_ENVIRONMENT, LAUNCHER)
-            server.wait()
-            self[name] = Timed(server, core.share(server.pid))
+            self[name] = self._start([*self.flags, *SERVERS[name]])
+        for timed in self.values():
+            timed.server.wait()
+
+    def _start(self, flags: list[object]) -> Timed:
+        if self.on_gpu:
+            return Timed(Server([*flags, "--sleep-on-idle"], {}, self.launcher), time.perf_counter)
+        server = Server([*CPU_FLAGS, "--dtype", "float32", *flags], CPU_ENVIRONMENT, FORKED)
+        server.wait()
+        return Timed(server, core.share(server.pid))
+
+    def round(self, load: str, prompts: Iterator[Prompt]) -> dict[str, tuple[int, float]]:
+        phases = [(size, list(itertools.islice(prompts, count))) for size, count in LOADS[load]]
+        names = deque(self)
+        names.rotate(next(self.turns))
+        with ThreadPoolExecutor(1 if self.on_gpu else len(self)) as pool:
+            results = pool.map(lambda name: self[name].run(phases), names)
+            return dict(zip(names, results, strict=True))
 
 
 def measure(fleet: Fleet, args: argparse.Namespace) -> None:
-    prompts, rows = read_prompts(args.prompts), []
-    fleet.become([name for name in args.servers if name in LEARNING])
+    prompts, rows = read_prompts(args.prompts, args.model), []
+    # A GPU's kernels are compiled at first use, so there every server needs the warm-up.
+    fleet.become([name for name in args.servers if name in LEARNING or fleet.on_gpu])
     held_out = stream(prompts, "mixed", slice(REPORTED, None))
     for load in args.warm_up:
-        round_of(fleet, load, held_out)
+        fleet.round(load, held_out)
     for text, load, rounds, *more in (row.split(":") for row in args.rows):
         fleet.become([*args.servers, *more])
         fresh = stream(prompts, text, slice(REPORTED))
-        results = [round_of(fleet, load, fresh) for _ in range(int(rounds))]
+        results = [fleet.round(load, fresh) for _ in range(int(rounds))]
         rows.append({"text": text, "load": load, "rounds": results})
         args.out.write_text(json.dumps({"format": 1, "rows": rows}) + "\n")
         rates = {
@@ -126,17 +140,22 @@ def measure(fleet: Fleet, args: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     add = parser.add_argument
     add("prompts", type=Path, help=f"a folder with {', '.join(f'{n}.jsonl' for n in TEXTS)}")
     add("rows", nargs="+", metavar="TEXT:LOAD:ROUNDS[:SERVER...]", help="with servers of its own")
     add("--servers", nargs="+", choices=SERVERS, default=EVERY_ROW, help="of every row")
     add("--warm-up", nargs="*", choices=LOADS, default=["1", "8", "1"])
+    add("--device", choices=("cpu", "cuda"), default="cpu")
+    add("--launcher", default="sglang.launch_server", help="the module that starts a GPU's server")
+    add("--model", type=Path, help=f"a folder with {smol.TARGET} (default: it is fetched)")
     add("--core", type=count_argument(0), default=max(os.sched_getaffinity(0)))
     add("--out", type=Path, default=Path("lookup.json"), help="gets each round's tokens and time")
-    args = parser.parse_args()
-    os.sched_setaffinity(0, {args.core})
-    fleet = Fleet()
+    args, flags = parser.parse_known_args()
+    args.model = args.model or smol.fetch()
+    if args.device == "cpu":
+        os.sched_setaffinity(0, {args.core})
+    fleet = Fleet(args, flags)
     try:
         measure(fleet, args)
     finally:
