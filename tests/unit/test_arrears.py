@@ -1,8 +1,9 @@
 """`auto` counts what a draft model must catch up."""
 
 from specdial.control.arrears import CATCH_UP, Arrears
-from specdial.control.auto import AutoPolicy, Plan, Planner
+from specdial.control.auto import Planner
 from specdial.control.costs import Timing
+from specdial.control.plan import AutoPolicy, Plan
 from specdial.control.yields import Tally
 
 WIDTHS = {0: 1, 1: 2, 2: 3, 3: 4}

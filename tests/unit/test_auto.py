@@ -9,8 +9,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from specdial.control.auto import AutoPolicy, Learner, Plan, Planner
+from specdial.control.auto import Planner
 from specdial.control.costs import Timing
+from specdial.control.learner import Learner
+from specdial.control.plan import AutoPolicy, Plan
 from specdial.control.policy import SchedulePolicy
 from specdial.control.settings import (
     SCHEDULE,

@@ -4,17 +4,17 @@ One rank's `Planner` turns measurements into a `Plan` every few steps, and every
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from statistics import geometric_mean
 
 import numpy as np
 
-from specdial.control.arrears import CATCH_UP, Arrears, CatchUpCost
+from specdial.control.arrears import CATCH_UP, CatchUpCost
 from specdial.control.costs import ENOUGH_STEPS, CostModel, Timing
 from specdial.control.launching import LaunchTime
 from specdial.control.lookup_yields import MOVED, LookupYields
 from specdial.control.modes import FIRST_TRUST, Lookups, depth_of, drafted_of
-from specdial.control.plan import NO_TRIAL, PLAN_EVERY, SIZES, AutoPolicy, Plan, range_of
+from specdial.control.plan import NO_TRIAL, PLAN_EVERY, SIZES, Plan, range_of
 from specdial.control.reach import ANY_BATCH, Reach
 from specdial.control.yields import Tally, YieldModel
 
@@ -305,68 +305,3 @@ class Planner:
             self.debt -= repaid
             self.credit = self.credit + self.price - repaid
         self.price = 0.0
-
-
-class Learner:
-    """Gathers one rank's measurements, and renews the plan at step numbers that all ranks share."""
-
-    def __init__(self, planner: Planner) -> None:
-        self.planner = planner
-        self.timings: list[Timing] = []
-        self.tally = planner.new_tally()
-        self.steps = 0
-        self.trials = 0
-        self.on_learning: Callable[[Planner], None] | None = None
-        self.restart()
-
-    def restart(self) -> None:
-        """Puts the ranks in step. Under a fixed setting, only some of them have been learning."""
-        self.planned_at = self.steps  # the step of the last plan
-        self.planned_for = 0  # the requests at that step
-        self.rest = PLAN_EVERY
-        self.timed = True  # whether this step should be. The middle of a long rest is not.
-
-    def before_step(
-        self,
-        policy: AutoPolicy | None,
-        arrears: Callable[[], Arrears] | None = None,
-        requests: int = 0,
-    ) -> None:
-        """Without a policy it only learns from any timings, for the estimate of gain."""
-        self.steps += 1
-        steps = self.steps - self.planned_at
-        if steps < PLAN_EVERY:
-            return
-        steady = self.planned_for / 2 <= requests <= self.planned_for * 2
-        if steady and steps < self.rest:
-            self.timed = steps >= self.rest - PLAN_EVERY
-            return
-        self.planned_at = self.steps
-        self.planned_for = requests
-        self.rest = PLAN_EVERY
-        self.timed = True
-        if not (policy or self.timings):
-            return
-        timings = self.timings
-        tally = self.tally
-        self.timings = []
-        self.tally = self.planner.new_tally()
-        if policy:
-            self.pool(tally)
-            self.planner.settle(ran=policy.trials > self.trials)
-            self.trials = policy.trials
-            self.planner.behind = arrears().behind if arrears else 0
-        self.planner.learn(timings, tally, steps)
-        if self.on_learning:
-            self.on_learning(self.planner)
-        if policy:
-            policy.follow(self.share(self.planner.plan()))
-        if steady:
-            self.rest = policy.plan.rest if policy else LONGEST_REST
-
-    def pool(self, tally: Tally) -> None:
-        """Adds the other ranks' counts, where they serve other requests."""
-
-    def share(self, plan: Plan) -> Plan:
-        """Returns the leading rank's plan."""
-        return plan

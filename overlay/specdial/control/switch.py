@@ -11,7 +11,8 @@ from typing import NamedTuple, cast
 from specdial.control import ledger
 from specdial.control.acceptance import AcceptanceWatch
 from specdial.control.arrears import Arrears
-from specdial.control.auto import Learner, Planner
+from specdial.control.auto import Planner
+from specdial.control.learner import Learner
 from specdial.control.lookup_yields import Guess
 from specdial.control.modes import FIRST_TRUST, Lookups, depth_of, describe, drafted_of
 from specdial.control.plan import AutoPolicy

@@ -9,7 +9,8 @@ from sglang.srt.model_executor.forward_batch_info import ForwardMode
 import specdial
 from specdial.catalog import features, methods
 from specdial.catalog.supported import RELEASES
-from specdial.control.auto import Learner, Planner
+from specdial.control.auto import Planner
+from specdial.control.learner import Learner
 from specdial.control.settings import STOCK_DEPTH
 from specdial.control.status import Status
 from specdial.control.switch import OPT_OUT, Counters, Switch

@@ -4,7 +4,9 @@ from typing import Any
 
 import torch
 
-from specdial.control.auto import Learner, Plan, Planner
+from specdial.control.auto import Planner
+from specdial.control.learner import Learner
+from specdial.control.plan import Plan
 from specdial.control.yields import Tally
 
 
