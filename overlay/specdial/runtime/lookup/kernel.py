@@ -8,7 +8,7 @@ from torch import Tensor
 from specdial.control.modes import LONGEST_MATCH
 from specdial.runtime.lookup.scan import COPYING, DISTANCES, Query
 
-BLOCK = 4096  # tokens of one program
+BLOCK = 512  # tokens of one program. With one warp each, no round waits for another warp.
 SCORES = 64  # that the second kernel reads at a time
 LEAST_LANES = 16  # so that the usual depths share one compiled kernel
 
@@ -95,7 +95,6 @@ def _splice(
     bookmark = tl.load(bookmarks + row)
     source = (bookmark + DISTANCES - 1 - score) & (DISTANCES - 1)
     distance = tl.where(matched > 0, length + 1 - source, 1)
-    tl.debug_barrier()  # Every warp must have read the bookmark before one moves it.
     tl.store(bookmarks + row, tl.where(matched >= COPYING, source, bookmark))
 
     lanes = tl.arange(0, LANES)
@@ -122,7 +121,7 @@ def splice(table: Tensor, query: Query) -> tuple[Tensor, Tensor]:
     guesses = table.new_empty((requests, query.depth), dtype=torch.int64)
     notes = table.new_empty((requests, 3), dtype=torch.int64)
     _score[requests, blocks](
-        *inputs, scores, columns, query.reach, blocks, BLOCK, LONGEST_MATCH, DISTANCES, num_warps=8
+        *inputs, scores, columns, query.reach, blocks, BLOCK, LONGEST_MATCH, DISTANCES, num_warps=1
     )
     _splice[requests,](
         *inputs,
@@ -130,5 +129,6 @@ def splice(table: Tensor, query: Query) -> tuple[Tensor, Tensor]:
         *(scores, guesses, notes, columns, query.vocabulary, *query.drafts.stride()),
         *(drafted, query.depth, query.trust, blocks),
         *(SCORES, max(triton.next_power_of_2(query.depth), LEAST_LANES), COPYING, DISTANCES),
+        num_warps=1,  # or one warp might move the bookmark before another has read it
     )
     return guesses, notes
