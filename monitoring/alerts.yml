@@ -82,7 +82,7 @@ groups:
       - alert: SpecdialSettingsDiffer
         expr: |
           count by (job, model_name) (
-            count by (job, model_name, setting) (sglang:specdial_setting == 1)
+            count by (job, model_name, setting) (sglang:specdial_setting{engine_type!="prefill"} == 1)
           ) > 1
         for: 15m
         labels:

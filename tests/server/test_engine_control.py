@@ -35,6 +35,7 @@ if __name__ == "__main__":
         "scheduled": specdial.set_policy(engine, {2: 3, 8: 0}),
         "refused": refusal(specdial.set_policy, engine, "4:9"),
         "kept": specdial.get_status(engine),
+        "on": specdial.set_policy(engine, "on"),
         "resuming": specdial.set_policy(engine, 6, resume=3),
         "in the loop": engine.loop.run_until_complete(in_the_loop(engine)),
     }
@@ -61,6 +62,7 @@ def test_a_new_engine_is_read_and_changed(tiny, tmp_path):
     assert seen["first"]["threshold"] == seen["first"]["ranks"][0]["threshold"] == 2
     assert seen["scheduled"]["schedule"] == seen["kept"]["schedule"] == "2:3,8:0"
     assert "depth 9 is above --speculative-num-steps" in seen["refused"]
+    assert seen["on"]["threshold"] == seen["first"]["on_threshold"] >= 48
     assert (seen["resuming"]["threshold"], seen["resuming"]["resume_threshold"]) == (6, 3)
     blocked, awaited = seen["in the loop"]
     assert "Await specdial.async_get_status" in blocked

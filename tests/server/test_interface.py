@@ -20,8 +20,8 @@ SERVER_FLAGS = """
 COMMANDS = {
     "apply-patches": "python source check revert dry-run allow-untested",
     "doctor": "json gpu",
-    "status": "api-key admin-api-key timeout json watch interval",
-    "set": "api-key admin-api-key timeout json resume",
+    "status": "api-key admin-api-key router-key timeout json watch interval",
+    "set": "api-key admin-api-key router-key timeout json resume",
     "draft check": "target revision release context-length algorithm json",
     "draft convert": "target revision release context-length dismiss vocab",
     "draft vocab": "target revision draft out size misses json",
@@ -41,7 +41,7 @@ STATUS_FIELDS = """
     speculating depth requests reason estimated_gain decode_seconds seconds_saved_over_plain
     seconds_saved_over_always_on self_check off_step draft_upkeep draft_upkeep_reason
     speculative_steps plain_steps switches plain_graph_steps fill_graph_steps draft_forwards
-    filled_tokens caught_up_tokens verified_requests accepted_tokens
+    filled_tokens caught_up_tokens verified_requests accepted_tokens on_threshold
 """
 # Each has its labels, beside SGLang's own.
 METRICS = {

@@ -6,14 +6,10 @@ import re
 import pytest
 
 from support import monitoring
-from support.monitoring import eventually
+from support.monitoring import as_grafana_sends, eventually
 from support.runs import THRESHOLD, prompts, run, wave
 
 pytestmark = pytest.mark.full
-
-
-def as_grafana_sends(query):
-    return re.sub(r"\$__(rate_interval|range)", "10m", query).replace("$instance", ".*")
 
 
 def test_every_query_has_an_answer(tiny, tmp_path):
@@ -23,18 +19,33 @@ def test_every_query_has_an_answer(tiny, tmp_path):
         def total(name):
             return sum(value for _, value in prometheus.query(f"sglang:specdial_{name}"))
 
-        eventually(lambda: prometheus.query("sglang:specdial_depth"), "a first scrape")
+        def sglangs(selector):
+            return sum(value for _, value in prometheus.query(f"sglang:{selector}"))
+
+        run(server, wave(prompts(5), short=40), THRESHOLD)  # SGLang's series begin with traffic
+        server.flush_cache()
+        ((labels, _),) = eventually(lambda: prometheus.query("sglang:specdial_depth"), "a scrape")
         before = server.status()
         eventually(lambda: total("accepted_tokens_total") == before["accepted_tokens"], "the start")
+        decoded, tokens = -sglangs('realtime_tokens_total{mode="decode"}'), 0
         for seed in range(3):
-            run(server, wave(prompts(5, seed), short=40), THRESHOLD)
+            answers = run(server, wave(prompts(5, seed), short=40), THRESHOLD).tokens
+            tokens += sum(len(answer) - 1 for answer in answers)  # a prefill makes the first
         server.flush_cache()
         status = server.status()
         steps = status["speculative_steps"] + status["plain_steps"]
         eventually(lambda: total("decode_steps_total") == steps, "the last step")
 
-        answers = {query: prometheus.query(as_grafana_sends(query)) for query in monitoring.PANELS}
+        # Steps with speculation on and off both count. A last step may overshoot an answer's end.
+        decoded += sglangs('realtime_tokens_total{mode="decode"}')
+        assert tokens <= decoded < 1.15 * tokens
+
+        answers = {
+            query: prometheus.query(as_grafana_sends(query, labels["model_name"]))
+            for query in monitoring.PANELS
+        }
         for query, series in answers.items():
+            assert not prometheus.query(as_grafana_sends(query, "another/model")), query
             assert series, query
             assert all(math.isfinite(value) for _, value in series), query
 

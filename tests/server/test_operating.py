@@ -12,7 +12,7 @@ from specdial.control.acceptance import RECENT
 from specdial.control.settings import FIELDS
 from specdial.control.spelling import meant
 from specdial.operating.client import Client, RequestError, greedy
-from support import monitoring
+from support import monitoring, router
 from support.runs import THRESHOLD, Flip, Request, prompts, run, wave
 
 CHANGES = [
@@ -69,6 +69,26 @@ def test_set_and_status_control_a_server_and_leave_a_trace(server, capsys):
     assert (status["version"], status["self_check"]) == (specdial.__version__, "passed")
 
 
+@pytest.mark.once
+def test_off_and_on_reach_a_server_through_the_router(tiny, capsys):
+    server = tiny.shared("overlap")
+    requests = [Request(prompt, 12) for prompt in prompts(6)]
+    with router.running([server.url], "--worker-urls", server.url) as front:
+        for value, taken, unused in (
+            ("off", "plain", "speculative"),
+            ("on", "speculative", "plain"),
+        ):
+            assert cli.main(["set", value, front.url, "--admin-api-key", server.key]) == 0
+            counters = run(server, requests, "keep").counters
+            assert counters[f"{taken}_steps"] > counters[f"{unused}_steps"] == 0
+        server.flush_cache()
+        status = server.status()
+        assert capsys.readouterr().out.endswith(f"0 -> on, up to {status['threshold']} requests\n")
+        assert cli.main(["status", "--json", front.url]) == 0
+    (found,) = json.loads(capsys.readouterr().out)["servers"]
+    assert (found["url"], found["router"], found["ranks"]) == (server.url, front.url, [status])
+
+
 @pytest.mark.parametrize("value", [4, "auto"])
 def test_a_misspelt_key_is_refused_with_a_suggestion(server, value):
     server.set(speculative_disable_batch_threshold=5)
@@ -96,6 +116,7 @@ def exported(server):
 
 
 def test_every_series_of_the_dashboard_and_the_alerts_is_exported(server):
+    run(server, [Request(prompts(1)[0], 12)], THRESHOLD)  # SGLang's appear with its first tokens
     found, wanted = exported(server), monitoring.selectors()
     assert len(wanted) > 10
     for name, equal in wanted:

@@ -32,6 +32,11 @@ def selectors():
     }
 
 
+def as_grafana_sends(query, model):
+    query = re.sub(r"\$__(rate_interval|range)", "10m", query)
+    return query.replace("$instance", ".*").replace("$model", model)
+
+
 def program(name, required=True):
     found = subprocess.run([REPO / "scripts/prometheus", name], capture_output=True, text=True)
     if found.returncode and not required:
@@ -41,14 +46,14 @@ def program(name, required=True):
 
 
 def eventually(read, what):
-    """Waits for a scrape. The limit only ends a test that has failed."""
+    """The limit only ends a test that has failed."""
     deadline = time.monotonic() + 120
     while time.monotonic() < deadline:
         with contextlib.suppress(OSError, RequestError):
             if value := read():
                 return value
         time.sleep(0.2)
-    raise AssertionError(f"Prometheus never had {what}")
+    raise AssertionError(f"Waited in vain for {what}")
 
 
 class Prometheus(Client):

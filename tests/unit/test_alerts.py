@@ -61,6 +61,7 @@ def test_each_alert_fires_on_its_fault_alone(tmp_path, pytestconfig):
     cases += [case("sound", {}, []), case("nearly idle", bad_rates, [], traffic=0.005)]
     no_draft = dict.fromkeys(["accepted_tokens_total{}", "lookup_accepted_tokens_total{}"], 300)
     cases.append(case("lookup alone", no_draft, []))
+    cases.append(case("prefill", {'setting{setting="8",engine_type="prefill"}': 1}, []))
     file = tmp_path / "cases.yml"
     file.write_text(json.dumps({"rule_files": [str(monitoring.RULES_FILE)], "tests": cases}))
     done = subprocess.run([promtool, "test", "rules", file], capture_output=True, text=True)

@@ -1,83 +1,23 @@
 """`specdial status` and `set`, against replicas on loopback that hold a real switch."""
 
-import contextlib
 import json
 import socket
 import subprocess
 import sys
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
 import pytest
 
 import specdial
-from specdial import cli
-from specdial.control.settings import Settings, SettingsError
+from specdial.control.changes import on_threshold
+from specdial.control.reach import Reach
+from specdial.control.settings import Settings
 from specdial.control.switch import Load, Switch
 from specdial.operating import status as status_command
 from specdial.operating import values
 from support import REPO
 from support.live import update
-
-INFO, CHANGE = "/server_info", "/set_internal_state"
-
-
-class Handler(BaseHTTPRequestHandler):
-    def log_message(self, *_):
-        pass
-
-    def do_GET(self):
-        body = self.rfile.read(int(self.headers["Content-Length"] or 0))
-        code, content = self.server.answer(self.path, self.headers["Authorization"], body)
-        self.send_response(code)
-        self.send_header("Content-Type", "application/json")
-        self.end_headers()
-        self.wfile.write(content if isinstance(content, bytes) else json.dumps(content).encode())
-
-    do_POST = do_GET
-
-
-class Replica(ThreadingHTTPServer):
-    def __init__(self, ranks=1, keys=None, fixed=None, settings=None):
-        """`keys` and `fixed` answers go by path."""
-        super().__init__(("127.0.0.1", 0), Handler)
-        self.url = f"http://127.0.0.1:{self.server_port}"
-        self.keys, self.fixed, self.asked = keys or {}, fixed or {}, []
-        self.ranks = [
-            Switch(settings or Settings(8), {0: 1, 1: 2, 3: 4}, graphs=True) for _ in range(ranks)
-        ]
-
-    def answer(self, path, key, body):
-        self.asked.append(path)
-        if path in self.keys and key != f"Bearer {self.keys[path]}":
-            return 401, {"error": "Unauthorized"}
-        if path in self.fixed:
-            return self.fixed[path]
-        if path == INFO:
-            states = [{"specdial": rank.status()} for rank in self.ranks]
-            return 200, {"api_key": "a secret", "internal_states": states}
-        try:
-            for rank in self.ranks:
-                update(rank, json.loads(body)["server_args"])
-        except SettingsError as error:
-            return 400, {"object": "error", "message": str(error)}
-        return 200, [True] * len(self.ranks)
-
-
-@pytest.fixture
-def replica(monkeypatch):
-    monkeypatch.delenv("SPECDIAL_API_KEY", raising=False)
-    monkeypatch.delenv("SPECDIAL_ADMIN_API_KEY", raising=False)
-    with contextlib.ExitStack() as stack:
-
-        def start(**options):
-            server = stack.enter_context(Replica(**options))
-            threading.Thread(target=server.serve_forever, args=(0.005,), daemon=True).start()
-            stack.callback(server.shutdown)
-            return server
-
-        yield start
+from support.replicas import CHANGE, INFO
 
 
 @pytest.fixture
@@ -90,14 +30,6 @@ def port():
 
 def url_of(port):
     return f"http://127.0.0.1:{port.getsockname()[1]}"
-
-
-@pytest.fixture
-def command(capsys):
-    def run(*arguments):
-        return cli.main(list(map(str, arguments))), *capsys.readouterr()
-
-    return run
 
 
 def test_status_has_a_row_for_each_rank_of_each_replica(replica, command):
@@ -218,6 +150,8 @@ def test_watch_goes_on_past_a_failure_until_it_is_interrupted(replica, command, 
     [
         (["0"], "0", Settings(0)),  # below the resume threshold that it replaces
         (["16", "--resume", "12"], "16 (resume 12)", Settings(16, 12)),
+        (["Off"], "0", Settings(0)),
+        (["on"], "on, up to 48 requests", Settings(48)),
         (["AUTO"], "auto", Settings(auto=True)),
         (["4:3, 16:1"], "4:3,16:1", Settings(schedule=((4, 3), (16, 1)))),
     ],
@@ -230,6 +164,36 @@ def test_set_changes_every_rank_and_says_what_it_replaced(
     assert (code, err) == (0, "")
     assert out.splitlines() == [f"{each.url}: 8 (resume 4) -> {shown}" for each in (one, two)]
     assert [rank.settings for rank in (*one.ranks, *two.ranks)] == [settings] * 3
+
+
+def test_on_reaches_as_far_as_each_servers_graphs(replica, command):
+    small, large, older = replica(), replica(settings=Settings(8, max_batch=128)), replica()
+    older.fixed.update(with_status(threshold=8))
+    code, _, err = command("set", "on", small.url, large.url, older.url)
+    assert [each.ranks[0].settings.threshold for each in (small, large)] == [48, 128]
+    assert (code, CHANGE in older.asked) == (1, False)
+    assert f"{older.url}: Its specdial is too old" in err
+
+
+@pytest.mark.parametrize(
+    ("settings", "options", "threshold"),
+    [
+        (Settings(8), {"graphs": False}, 256),
+        (Settings(8, max_batch=512), {"graphs": True}, 256),
+        (Settings(8, max_batch=20), {"graphs": False}, 20),
+        (Settings(schedule=((4, 3), (96, 1))), {"graphs": True}, 48),
+        (
+            Settings(auto=True),
+            {"graphs": True, "reach": Reach({1: 200, 3: 90}, {1: 99, 3: 64})},
+            64,
+        ),
+    ],
+)
+def test_on_is_a_threshold_that_the_server_takes(settings, options, threshold):
+    switch = Switch(settings, {0: 1, 1: 2, 3: 4}, **options)
+    assert on_threshold(switch, 256) == threshold
+    update(switch, values.changes(Settings(threshold)))
+    assert switch.decode(Load(threshold, threshold)) == 3
 
 
 def test_a_refusal_gives_the_servers_reason_and_the_others_are_changed(replica, command):
@@ -271,6 +235,7 @@ def test_each_route_gets_its_own_key(replica, command, monkeypatch):
         (["16:1,4:3", "{url}"], "batch size 4 is out of order"),
         (["4", "{url}", "--resume", "5"], "Resume at 4 requests or fewer, not at 5"),
         (["auto", "{url}", "--resume", "5"], "Only a threshold has a resume threshold"),
+        (["on", "{url}", "--resume", "5"], "Only a threshold has a resume threshold"),
         (["4", "{url}", "{url},{url}"], "URL 2 must look like"),
         (["4", "{url}", "ftp://{host}"], "URL 2 must look like"),
         (["4", "{url}", "http://me:secret@{host}"], "URL 2 must look like"),

@@ -36,6 +36,13 @@ def checked(switch: Switch, settings: Settings) -> Settings:
     return settings
 
 
+def on_threshold(switch: Switch, running: int) -> int:
+    """The largest threshold that has graphs, on a rank that holds at most `running` requests."""
+    by_depth = (switch.reach.limits, switch.graph_ceilings)
+    bounds = [each.get(switch.threshold_depth, running) for each in by_depth]
+    return int(min(running, switch.ceiling, switch.settings.max_batch or running, *bounds))
+
+
 def warn_beyond_graphs(switch: Switch, settings: Settings) -> None:
     for depth, ceiling in switch.graph_ceilings.items():
         wanted = _asked_of(switch, depth, settings)

@@ -48,4 +48,5 @@ class Status(SwitchStatus):
     draft_upkeep_reason: str | None
     self_check: str | None
     auto_state: str | None
+    on_threshold: int
     idle: bool

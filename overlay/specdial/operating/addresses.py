@@ -28,6 +28,10 @@ def keys(args: argparse.Namespace) -> tuple[str | None, str | None]:
     )
 
 
+def router_key(args: argparse.Namespace) -> str | None:
+    return _key(args.router_key, "SPECDIAL_ROUTER_KEY")
+
+
 def _key(given: str | None, variable: str) -> str | None:
     key = (given or os.environ.get(variable, "")).strip()  # one read from a file ends in a newline
     if not (key.isascii() and key.isprintable()):

@@ -1,6 +1,7 @@
-"""Gives each running server a threshold, auto or a schedule, and reads it back.
+"""Gives each running server a threshold, auto, a schedule, off or on, and reads it back.
 
-It exits with 1 if any server was not changed. The others keep their change.
+A router's URL stands for all its workers. It exits with 1 if any server was not changed. The
+others keep their change.
 """
 
 import argparse
@@ -12,7 +13,9 @@ from specdial.operating import replicas, values
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "value", metavar="VALUE", help="a threshold such as 8 (0 is off), auto, or 4:3,16:1"
+        "value",
+        metavar="VALUE",
+        help="a threshold such as 8, auto, 4:3,16:1, off, or on (as far as graphs reach)",
     )
     parser.add_argument(
         "--resume",
@@ -24,16 +27,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    settings = values.parse(args.value, args.resume)
-    answers = replicas.ask_all(replicas.named(args), lambda replica: replica.change(settings))
+    wanted = values.parse(args.value, args.resume)
+    answers = replicas.Servers(args).ask(lambda replica: replica.change(wanted))
     if args.json:
         print(replicas.as_json(answers))
     else:
         for answer in answers:
-            if not answer.error:
-                before = replicas.one_line(answer.before)
-                print(f"{answer.url}: {before} -> {values.label(settings)}", flush=True)
-    failed = replicas.failures(answers)
-    for line in failed:
+            if answer.ranks:
+                before, now = replicas.one_line(answer.before), values.describe(answer.ranks[0])
+                now = f"on, up to {now} requests" if wanted == values.ON else now
+                print(f"{answer.url}: {before} -> {now}", flush=True)
+            elif not answer.error:
+                print(f"{answer.url}: not changed: a prefill server without specdial", flush=True)
+    for line in replicas.failures(answers):
         print(line, file=sys.stderr)
-    return 1 if failed else 0
+    return 0 if replicas.went_well(answers) else 1

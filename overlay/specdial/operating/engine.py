@@ -22,7 +22,7 @@ def get_status(engine: Engine) -> EngineStatus:
 
 
 def set_policy(engine: Engine, value: object, resume: int | None = None) -> EngineStatus:
-    """Sets a threshold, "auto" or a schedule, and returns the status that confirms it.
+    """Sets a threshold, "auto", "off", "on" or a schedule, and returns the status that confirms it.
 
     A refused value raises SpecdialError, which is a ValueError, and changes nothing.
     """
@@ -43,8 +43,9 @@ async def async_set_policy(
     engine: Engine, value: object, resume: int | None = None
 ) -> EngineStatus:
     """As `set_policy`, for code that runs in the engine's event loop."""
-    settings = values.parse(value, resume)
-    await async_get_status(engine)  # SGLang alone would ignore our keys, and not say so
+    wanted = values.parse(value, resume)
+    before = await async_get_status(engine)  # SGLang alone would ignore our keys, and not say so
+    settings = values.resolved(wanted, before["ranks"])
 
     from fastapi import HTTPException
     from sglang.srt.managers.io_struct import SetInternalStateReq

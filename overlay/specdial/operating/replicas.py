@@ -1,31 +1,33 @@
 """Asks several servers at once, so that one that is down or refuses holds up no other."""
 
 import argparse
+import contextlib
 import json
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from specdial.control.settings import Settings
 from specdial.errors import SpecdialError
 from specdial.numbers import number_or_nan
-from specdial.operating import addresses, values
+from specdial.operating import addresses, routers, values
 from specdial.operating.client import Client, RequestError, cause
-from specdial.operating.values import Status
+from specdial.operating.values import Status, Wanted
 
 AT_ONCE = 64  # servers
 LINE = 300  # characters of a server's own text
 LONGEST_WAIT = 86400  # seconds
 FORMAT = 1  # of --json
-NOT_SGLANG = "It does not answer as an SGLang server does. Name each server, and not a router."
+NOT_SGLANG = "It does not answer as an SGLang server does. Name a server or its router."
 
 
 class Answer(NamedTuple):
     url: str
-    ranks: list[Status]  # empty if it failed
+    ranks: list[Status]  # empty if it failed, or is a router's prefill server without specdial
     error: str | None = None
     before: str | None = None  # the setting that a change replaced
+    prefill: bool = False
+    router: str | None = None  # that listed it
 
 
 def one_line(text: object) -> str:
@@ -45,9 +47,10 @@ def seconds_argument(text: str) -> float:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("urls", nargs="+", metavar="URL", help="a server, such as http://127.0.0.1:30000")
+    add("urls", nargs="+", metavar="URL", help="a server or router, such as http://127.0.0.1:30000")
     add("--api-key", help="the servers' key; or set SPECDIAL_API_KEY")
     add("--admin-api-key", help="the servers' admin key; or set SPECDIAL_ADMIN_API_KEY")
+    add("--router-key", help="a router's key, if it is not --api-key; or set SPECDIAL_ROUTER_KEY")
     add("--timeout", type=seconds_argument, default=10, help="seconds for a reply (default 10)")
     add("--json", action="store_true", help="print one line of JSON")
 
@@ -74,52 +77,68 @@ def _detail(body: str) -> str:
 
 
 class Replica:
-    def __init__(self, url: str, key: str | None, admin_key: str | None, timeout: float) -> None:
-        """Either key stands in for the other, since a server may have only one."""
+    def __init__(
+        self, url: str, key: str | None, admin_key: str | None, timeout: float, router: str | None
+    ) -> None:
+        """Either key stands in for the other, since a server may have only one.
+
+        An address that a router gave gets the admin key only with a change.
+        """
         self.url = url
-        self.reader = Client(url, key or admin_key, timeout)
+        self.router = router
+        self.reader = Client(url, key if router else key or admin_key, timeout)
         self.admin = Client(url, admin_key or key, timeout)
 
     def status(self) -> Answer:
-        return Answer(self.url, self._ranks())
+        with _explained(self.reader):
+            info = self.reader.call("/server_info")
+        match info:
+            case {"internal_states": [dict(), *_] as states} if all(
+                isinstance(state, dict) for state in states
+            ):
+                prefill = info.get("disaggregation_mode") == "prefill"
+                # It never decodes, so a fleet has no need to start it with our flags.
+                excused = self.router and prefill and "specdial" not in states[0]
+                ranks = [] if excused else values.statuses(states)
+                return Answer(self.url, ranks, prefill=prefill, router=self.router)
+        raise SpecdialError(NOT_SGLANG)
 
-    def change(self, settings: Settings) -> Answer:
-        before = values.describe(self._ranks()[0])
-        self._call(self.admin, "/set_internal_state", {"server_args": values.changes(settings)})
+    def change(self, wanted: Wanted) -> Answer:
+        first = self.status()
+        if not first.ranks:
+            return first
+        settings = values.resolved(wanted, first.ranks)
+        with _explained(self.admin, writes=True):
+            self.admin.set(**values.changes(settings))
         deadline = time.monotonic() + min(values.CONFIRM_SECONDS, self.reader.timeout)
         while True:
             try:
-                ranks = self._ranks()
+                ranks = self.status().ranks
             except SpecdialError as error:
                 raise SpecdialError(f"It took the change, but did not confirm. {error}") from None
             fault = values.unconfirmed(ranks, settings)
             if fault is None:
-                return Answer(self.url, ranks, before=before)
+                return first._replace(ranks=ranks, before=values.describe(first.ranks[0]))
             if time.monotonic() > deadline:
                 raise SpecdialError(fault)
             time.sleep(values.CONFIRM_EVERY)
 
-    def _ranks(self) -> list[Status]:
-        match self._call(self.reader, "/server_info"):
-            case {"internal_states": [dict(), *_] as states} if all(
-                isinstance(state, dict) for state in states
-            ):
-                return values.statuses(states)
-        raise SpecdialError(NOT_SGLANG)
 
-    def _call(self, client: Client, path: str, body: Any = None) -> Any:
-        writes = body is not None
-        unknown = " The change may still be made." if writes else ""
-        try:
-            return client.call(path, body)
-        except RequestError as error:
-            raise SpecdialError(_refusal(error, writes)) from None
-        except OSError as error:
-            if isinstance(cause(error), TimeoutError):
-                raise SpecdialError(f"It gave no reply in {client.timeout:g} s.{unknown}") from None
-            raise SpecdialError(f"It cannot be reached: {cause(error)}.{unknown}") from None
-        except (ValueError, RecursionError):
-            raise SpecdialError(NOT_SGLANG) from None
+@contextlib.contextmanager
+def _explained(client: Client, writes: bool = False) -> Iterator[None]:
+    unknown = " The change may still be made." if writes else ""
+    try:
+        yield
+    except RequestError as error:
+        raise SpecdialError(_refusal(error, writes)) from None
+    except SpecdialError:
+        raise
+    except OSError as error:
+        if isinstance(cause(error), TimeoutError):
+            raise SpecdialError(f"It gave no reply in {client.timeout:g} s.{unknown}") from None
+        raise SpecdialError(f"It cannot be reached: {cause(error)}.{unknown}") from None
+    except (ValueError, RecursionError):
+        raise SpecdialError(NOT_SGLANG) from None
 
 
 def _refusal(error: RequestError, writes: bool) -> str:
@@ -135,35 +154,70 @@ def _refusal(error: RequestError, writes: bool) -> str:
     return f"It answered {error.status}: {_detail(error.body)}"
 
 
-def named(args: argparse.Namespace) -> list[Replica]:
-    """Every URL is checked before any server is asked."""
-    key, admin_key = addresses.keys(args)
-    urls = dict.fromkeys(_base(url, position) for position, url in enumerate(args.urls, 1))
-    return [Replica(url, key, admin_key, args.timeout) for url in urls]
+class Servers:
+    """The servers that were named, and the workers that the named routers have at each asking."""
 
+    def __init__(self, args: argparse.Namespace) -> None:
+        """Every URL is checked before any server is asked."""
+        self.key, self.admin_key = addresses.keys(args)
+        self.router_key = addresses.router_key(args) or self.key
+        self.timeout = args.timeout
+        self.urls = dict.fromkeys(_base(url, place) for place, url in enumerate(args.urls, 1))
 
-def ask_all(replicas: list[Replica], ask: Callable[[Replica], Answer]) -> list[Answer]:
-    def answer(replica: Replica) -> Answer:
+    def ask(self, question: Callable[[Replica], Answer]) -> list[Answer]:
+        def answer(found: Replica | Answer) -> Answer:
+            if isinstance(found, Answer):
+                return found
+            try:
+                return question(found)
+            except SpecdialError as error:
+                return Answer(found.url, [], one_line(error), router=found.router)
+
+        with ThreadPoolExecutor(AT_ONCE) as pool:
+            every = [each for behind in pool.map(self._behind, self.urls) for each in behind]
+            # Routers may share workers. A router's own faults are all kept.
+            once = {each.url if isinstance(each, Replica) else id(each): each for each in every}
+            return list(pool.map(answer, once.values()))
+
+    def _behind(self, url: str) -> list[Replica | Answer]:
+        """The servers that this URL stands for, and an answer for each fault in finding them."""
+        client = Client(url, self.router_key, self.timeout)
         try:
-            return ask(replica)
+            with _explained(client):
+                workers = routers.workers(client)
         except SpecdialError as error:
-            return Answer(replica.url, [], one_line(error))
+            return [Answer(url, [], one_line(error))]
+        if workers is None:
+            return [self._replica(url, None)]
+        return [self._worker(worker, url) for worker in workers]
 
-    with ThreadPoolExecutor(AT_ONCE) as pool:
-        return list(pool.map(answer, replicas))
+    def _worker(self, listed: str, router: str) -> Replica | Answer:
+        try:
+            return self._replica(routers.address(listed, router), router)
+        except SpecdialError as error:
+            return Answer(router, [], str(error))
+
+    def _replica(self, url: str, router: str | None) -> Replica:
+        router = None if url in self.urls else router
+        return Replica(url, self.key, self.admin_key, self.timeout, router)
 
 
 def failures(answers: list[Answer]) -> list[str]:
     return [f"specdial: {answer.url}: {answer.error}" for answer in answers if answer.error]
 
 
+def went_well(answers: list[Answer]) -> bool:
+    return not failures(answers) and any(answer.ranks for answer in answers)
+
+
 def as_json(answers: list[Answer]) -> str:
     servers = [
         {"url": answer.url, "error": answer.error, "ranks": answer.ranks}
         | ({"before": answer.before} if answer.before else {})
+        | ({"router": answer.router} if answer.router else {})
         for answer in answers
     ]
-    ok = not failures(answers)
+    ok = went_well(answers)
     return json.dumps(
         {"format": FORMAT, "time": round(time.time(), 3), "ok": ok, "servers": servers}
     )

@@ -1,6 +1,6 @@
 """Shows each running server's mode, its reason, and the time that it has saved.
 
-It exits with 1 if any server gave no status.
+A router's URL stands for all its workers. It exits with 1 if any server gave no status.
 """
 
 import argparse
@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 from specdial import tables
 from specdial.operating import replicas, values
-from specdial.operating.replicas import Answer, Replica, one_line
+from specdial.operating.replicas import Answer, Replica, Servers, one_line
 from specdial.operating.values import Status
 from specdial.tables import Column
 
@@ -82,13 +82,16 @@ def _cells(status: Status) -> list[str | None]:
 
 def _rows(answers: list[Answer]) -> Iterator[tables.Cells]:
     for answer in answers:
-        if answer.error:
+        if not answer.ranks:
             yield [answer.url, None, None, "no status", *[None] * (len(COLUMNS) - 4)]
         for rank, status in enumerate(answer.ranks):
             yield [answer.url, rank, *_cells(status)]
 
 
 def _notes(answer: Answer) -> Iterator[str]:
+    if answer.prefill:
+        yield "a prefill server, which never switches"
+        return
     for status in answer.ranks:
         if status.get("self_check", "passed") != "passed":
             yield f"self-check: {status['self_check']}"
@@ -112,20 +115,19 @@ def report(answers: list[Answer]) -> list[str]:
     return [*tables.table(COLUMNS, _rows(answers)), *notes]
 
 
-def _show(servers: list[Replica], args: argparse.Namespace) -> int:
-    answers = replicas.ask_all(servers, Replica.status)
+def _show(servers: Servers, args: argparse.Namespace) -> int:
+    answers = servers.ask(Replica.status)
     lines = [replicas.as_json(answers)] if args.json else report(answers)
     if args.watch and not args.json:
         lines.insert(0, (CLEAR if sys.stdout.isatty() else "\n") + time.strftime("%F %T"))
     print(*lines, sep="\n", flush=True)
-    failed = replicas.failures(answers)
-    for line in failed:
+    for line in replicas.failures(answers):
         print(line, file=sys.stderr)
-    return 1 if failed else 0
+    return 0 if replicas.went_well(answers) else 1
 
 
 def run(args: argparse.Namespace) -> int:
-    servers = replicas.named(args)
+    servers = Servers(args)
     try:
         while args.watch:
             _show(servers, args)

@@ -1,7 +1,7 @@
 """A setting as people give it and as a status reports it, whether over HTTP or from an engine."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Final, Literal
 
 from specdial.control.settings import (
     AUTO,
@@ -19,21 +19,25 @@ from specdial.quoting import shown
 
 # DP ranks that each hear of a change alone make it a step later, once all of them have it.
 CONFIRM_SECONDS, CONFIRM_EVERY = 5.0, 0.1
+ON: Final = "on"
+
+Wanted = Settings | Literal["on"]  # What `on` comes to depends on the server.
 
 
-def parse(value: object, resume: int | None = None) -> Settings:
-    """A threshold, `auto`, or a schedule as text or as a mapping."""
+def parse(value: object, resume: int | None = None) -> Wanted:
+    """A threshold, `auto`, `off`, `on`, or a schedule as text or as a mapping."""
     threshold = whole_number(value)
     if threshold is not None:
         return Settings(threshold, None if resume is None else _resume(resume, threshold))
     if resume is not None:
         raise SpecdialError("Only a threshold has a resume threshold. Leave that out.")
-    if str(value).strip().lower() == AUTO:
-        return Settings(auto=True)
+    words: dict[str, Wanted] = {AUTO: Settings(auto=True), "off": Settings(0), ON: ON}
+    if named := words.get(str(value).strip().lower()):
+        return named
     if ":" not in str(value):
         raise SpecdialError(
-            f"{value!r:.40} is not a setting. Give a threshold such as 8 (0 never speculates), "
-            "auto, or a schedule such as 4:3,16:1."
+            f"{value!r:.40} is not a setting. Give a threshold such as 8, auto, off, on, "
+            "or a schedule such as 4:3,16:1."
         )
     try:
         return Settings(schedule=parse_schedule(value))
@@ -48,6 +52,16 @@ def _resume(value: object, threshold: int) -> int:
     if resume > threshold:
         raise SpecdialError(f"Resume at {threshold} requests or fewer, not at {resume}.")
     return resume
+
+
+def resolved(wanted: Wanted, ranks: list[Status]) -> Settings:
+    """For the server that has these ranks."""
+    if isinstance(wanted, Settings):
+        return wanted
+    reaches = [whole_number(status.get("on_threshold")) for status in ranks]
+    if None in reaches:
+        raise SpecdialError("Its specdial is too old to say how far on reaches. Give a threshold.")
+    return Settings(min(reach or 0 for reach in reaches))
 
 
 def changes(settings: Settings) -> dict[str, object]:

@@ -10,6 +10,7 @@ import specdial
 from specdial.catalog import features, methods
 from specdial.catalog.supported import RELEASES
 from specdial.control.auto import Planner
+from specdial.control.changes import on_threshold
 from specdial.control.learner import Learner
 from specdial.control.settings import STOCK_DEPTH
 from specdial.control.status import Status
@@ -128,6 +129,7 @@ class Attachment:
             "self_check": self.verdict,
             "auto_state": self.auto_state,
             **self.switch.status(),
+            "on_threshold": on_threshold(self.switch, scheduler.max_running_requests),
             "idle": all(request.finished() for batch in batches for request in batch.reqs),
         }
 
