@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import threading
 
@@ -53,7 +54,13 @@ def test_each_variant_is_what_its_name_says(tiny, bench, tmp_path, capsys):
         assert len(burst["ttft_ms"]) == len(burst["latency_ms"]) == burst["load"]
         assert burst["cached_tokens"] == 0
     assert result["variants"]["plain"]["host_mib"] > 0
-    assert "Not enough evidence: an interval needs 3 pairs" in capsys.readouterr().out
+    out, err = capsys.readouterr()
+    assert "Not enough evidence: an interval needs 3 pairs" in out
+    assert "Run the same command, for about " in out
+    assert result["summary"]["rerun_seconds"] > result["seconds"]
+    steps = 3 + len(result["bursts"]) + 1  # with the starts and the resume
+    assert err.startswith(f"[0/{steps}, ")
+    assert set(re.findall(r"^\[\d+/(\d+), ", err, re.M)) == {str(steps)}
     assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
     assert not any(prompt in json.dumps(result) for prompt in PROMPTS)
     if len(result["groups"]) > 1:
@@ -99,6 +106,9 @@ def test_a_running_server_gets_its_setting_back_after_a_signal(tiny, bench, monk
     assert (status, result["complete"]) == (130, False)
     found = rows(result)
     assert [found["sweep", 4, name]["speculating"] for name in ("off", "on")] == [0, 1]
+    assert result["settings"]["own"]["flags"] == "--speculative-batch-schedule 2:3,3:1"
+    assert found["sweep", 1, "threshold"]["speculating"] == 1
+    assert found["sweep", 4, "threshold"]["speculating"] < 1
     assert {row["pairs"] for row in result["summary"]["ratios"]} == {1}
     assert KEY not in json.dumps(result)
     assert "cut short" in capsys.readouterr().out
@@ -158,6 +168,7 @@ def test_in_turn_with_adaptive_and_sglangs_own_generator(tiny, bench):
         left_out = any(note.startswith(f"{name} is left out") for note in result["notes"])
         assert left_out != (("sweep", 4, name) in rows(result))
     assert result["cross_check"]["their_tpot_ms"] > 0
+    assert result["cross_check"]["generator"].endswith("server_traffic") == since("1.0.1")
     assert ("adaptive-zero" in result["variants"]) == (since("0.5.19"))
 
 

@@ -1,5 +1,6 @@
 """What `specdial bench` makes of its arguments: the servers it would start, and its errors."""
 
+import importlib.util
 import json
 import subprocess
 import sys
@@ -11,7 +12,7 @@ from specdial import cli
 from specdial.catalog import methods
 from specdial.control.settings import Settings
 from specdial.errors import SpecdialError
-from specdial.tools.bench import flags, variants
+from specdial.tools.bench import crosscheck, flags, variants
 from specdial.tools.bench.workload import sample
 from support import RELEASE
 
@@ -183,6 +184,12 @@ def test_a_method_without_an_adaptive_mode_has_the_other_variants(algorithm, spe
     assert [note.split()[0] for note in notes] == ["adaptive", "adaptive-zero"]
     if RELEASE != "0.5.9":  # which has no adaptive mode at all
         assert all(note.endswith(f"does not cover {algorithm}.") for note in notes)
+
+
+def test_the_load_generator_is_not_a_deprecated_alias():
+    package = Path(importlib.util.find_spec("sglang").origin).parent
+    source = package.parent / f"{crosscheck._generator().replace('.', '/')}.py"
+    assert "deprecated" not in source.read_text()[:500].lower()
 
 
 def test_secrets_are_not_shown():

@@ -2,21 +2,25 @@
 
 import argparse
 import math
+from dataclasses import asdict
 
 import pytest
 
-from specdial.tools.bench import command, report, summary
+from specdial.tools.bench import command, duration, report, summary, variants
+from specdial.tools.bench.plan import Plan
 from specdial.tools.bench.results import Result
 
 FLAG = "--speculative-disable-batch-threshold"
 CROSSING = {1: 2, 4: 1.2, 26: 1 / 1.2}
 
 
-def measured(gains, pairs=10, ranks=1, groups=1, **others):
+def measured(gains, pairs=10, ranks=1, groups=1, own=None, **others):
     """A key is a load of the sweep, or a part and a load. A value is the gain over plain, or that
     and the factor by which rounds scatter. `others` give more variants in the same way."""
     settings = {"trace": [1, 26], "hover": 8, "loads": [26], "arrival_seconds": 30}
     result = Result({**settings, "whole_answers": True}, complete=True)
+    if own:
+        result.settings.update(flags=None, own=own)
     result.variants, result.groups = {"plain": {"ranks": ranks}}, [["plain"]] * groups
     for name, values in {"plain": dict.fromkeys(gains, 1), "always": gains, **others}.items():
         for key, value in values.items():
@@ -131,3 +135,98 @@ def test_a_server_whose_queue_grew_is_named():
 def test_under_set_arrivals_the_ratio_is_of_latency():
     (ratio,) = measured({("rate", 2): 1.3}).summary["ratios"]
     assert math.isclose(ratio["ratio"], 1.3)
+
+
+def test_short_evidence_still_says_what_is_established():
+    gains = {1: 2, 2: 1.5, 8: (1, 1.1), 32: 0.5}
+    result = measured(gains, auto={1: 2, 2: 1.2, 8: (1, 1.1), 32: 0.9})
+    assert result.summary["established"] == [
+        "Always speculating is faster than no speculation at 1 request (2.00x), at 2 requests "
+        "(1.50x).",
+        "Always speculating is slower than no speculation at 32 requests (0.50x).",
+        "auto is faster than no speculation at 1 request (2.00x), at 2 requests (1.20x).",
+        "auto keeps up with both fixed modes at 1 request.",
+        "auto is slower than always speculating at 2 requests (0.80x).",
+        "auto is slower than no speculation at 32 requests (0.90x).",
+        "Until you know more, a threshold of 2 speculates only where that won.",
+    ]
+    assert "This run established:\n  Always speculating is faster" in report.text(result)
+
+
+@pytest.mark.parametrize("more", [{"pairs": 2}, {"groups": 2}])
+def test_nothing_is_established_by_intervals_that_cannot_be_trusted(more):
+    assert "This run established nothing." in report.text(measured(CROSSING, **more))
+
+
+@pytest.mark.parametrize(
+    "gains", [{1: 0.9, 8: 1.5}, {1: 2, 32: 1.2, 64: 0.8, ("trace", 26): 0.8}], ids=str
+)
+def test_no_threshold_is_offered_meanwhile_that_was_seen_to_lose(gains):
+    facts = measured(gains).summary["established"]
+    assert facts and not any("a threshold of" in fact for fact in facts)
+
+
+EIGHT = {"variant": "threshold", "flags": f"{FLAG} 8", "threshold": 8}
+SCHEDULE = {"variant": "threshold", "flags": "--speculative-batch-schedule 4:3", "threshold": None}
+AUTO = {"variant": "auto", "flags": f"{FLAG} auto", "threshold": None}
+
+
+@pytest.mark.parametrize("own", [EIGHT, SCHEDULE, AUTO])
+def test_a_running_server_keeps_a_setting_that_holds(own):
+    result = measured(CROSSING, own=own, **{own["variant"]: best(CROSSING, 0.99)})
+    assert result.summary["flag"] == own["flags"]
+    assert report.text(result).splitlines()[-1].startswith(f"Keep {own['flags']}: ")
+
+
+@pytest.mark.parametrize(
+    ("own", "worst"),
+    [
+        ({**EIGHT, "flags": f"{FLAG} 2", "threshold": 2}, "at 4 requests, it had 0.83x"),
+        ({"variant": "off", "flags": f"{FLAG} 0", "threshold": 0}, "at 1 request, it had 0.50x"),
+    ],
+)
+def test_a_running_server_is_told_what_its_setting_costs_and_how_to_change_it(own, worst):
+    text = report.text(measured(CROSSING, own=own, threshold={1: 2, 4: 1, 26: 1}))
+    assert f"The server's own setting is {own['flags']}. At its worst, {worst}" in text
+    assert text.endswith("run: specdial set 10 URL")
+
+
+def timed(gains, **more):
+    """Each burst takes 2 s for each root of its load, and all else 100 s."""
+    result = measured(gains, **more)
+    loads = list(gains)
+    plan = Plan(["sweep"], loads, [loads[0], loads[-1]], None, 10, 6, 5, 0, 9, 0, True)
+    result.settings.update(asdict(plan), variants=["plain", "always"])
+    result.variants["always"] = {}
+    for burst in result.bursts:
+        burst["seconds"] = 2 * burst["load"] ** 0.5
+    result.seconds = 100 + sum(burst["seconds"] for burst in result.bursts)
+    result.summary = summary.summarise(result)
+    return result
+
+
+@pytest.mark.parametrize(
+    ("arguments", "seconds"),
+    [
+        ("--pairs 50", 100 + 50 * 2 * (2 + 4)),
+        ("--loads 1 4 16", 100 + 10 * 2 * (2 + 4 + 8)),
+        ("--variants plain control always auto", 200 + 10 * 4 * (2 + 4)),
+        ("--parts sweep trace", 100 + 10 * 2 * (2 + 4 + 2.2 * 5)),
+    ],
+)
+def test_the_time_of_a_further_run_follows_from_this_ones(arguments, seconds):
+    assert duration.of_rerun(timed({1: 2, 4: 1.5}), arguments) == seconds
+
+
+def test_the_report_says_how_long_the_further_run_takes():
+    text = report.text(timed({1: 2, 4: 1.5}, pairs=2))
+    assert text.endswith("Run the same command, for about 4 min, with: --pairs 10")
+
+
+def test_the_legend_explains_each_column_and_each_variant_that_ran():
+    assert report.VARIANTS.keys() == set(variants.NAMES)
+    explained = ", ".join(report.LEGEND).split(", ")
+    assert {title.removesuffix(" ms") for title in report.FIGURES} == {*explained, "variant"}
+    text = report.text(measured(CROSSING, own=AUTO, auto=best(CROSSING)))
+    assert "specdial chooses the depth: the server's own setting" in text
+    assert (report.VARIANTS["plain"] in text, report.VARIANTS["adaptive"] in text) == (True, False)

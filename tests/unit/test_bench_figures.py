@@ -6,7 +6,7 @@ import pytest
 from scipy import stats
 
 from specdial.tools.bench import summary
-from specdial.tools.bench.progress import Progress
+from specdial.tools.bench.progress import Progress, Steps
 from specdial.tools.bench.results import Result
 from specdial.tools.bench.traffic import Stream, Traffic
 
@@ -66,7 +66,7 @@ def test_the_advice_from_exact_ratios_follows_the_crossover(gains, autos, ranks,
 
 
 def test_time_left_follows_what_each_kind_has_taken():
-    progress = Progress({"a": 1, "b": 5}, rounds=3)
+    progress = Progress({"a": Steps(3, 1), "b": Steps(3, 5)})
     progress.moment -= 2
     progress.advance("a", "")
     assert progress.seconds_left() == pytest.approx(2 * progress.spent["a"] + 15)

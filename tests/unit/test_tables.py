@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from specdial import tables
 from specdial.tables import Column
-from specdial.tools.bench.progress import Progress
+from specdial.tools.bench.progress import Progress, Steps
 from specdial.tools.gpucheck.report import Finding, Report
 from support import REPO, reports
 
@@ -58,7 +58,7 @@ def test_the_gpu_checks_report_has_its_columns(tmp_path, capsys):
 
 
 def test_progress_in_a_log_is_a_plain_line_now_and_then(capsys):
-    progress = Progress({"a": 1}, rounds=3)
+    progress = Progress({"a": Steps(3, 1)})
     progress.logged = -float("inf")
     with progress.shown():
         progress.advance("a", MARKUP)
@@ -72,7 +72,7 @@ def test_progress_on_a_terminal_gives_the_cursor_back_after_ctrl_c(monkeypatch):
     monkeypatch.setattr(sys, "stderr", terminal)
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.setenv("COLUMNS", "100")
-    progress = Progress({"a": 1}, rounds=2)
+    progress = Progress({"a": Steps(2, 1)})
     with pytest.raises(KeyboardInterrupt), progress.shown():
         progress.advance("a", MARKUP)
         raise KeyboardInterrupt

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from specdial.control.settings import THRESHOLD, flag
-from specdial.tools.bench.records import Ratio
+from specdial.tools.bench.records import Own, Ratio
 
 USE, REMOVE, UNSURE = "use", "remove the draft", "not enough evidence"
 
@@ -89,6 +89,7 @@ class Run(NamedTuple):
     quiet: float = 0  # the trace's lower load
     in_turn: bool = False  # whether some servers ran after others
     live: bool = False  # whether it was one running server
+    own: Own | None = None  # that server's setting
 
 
 class Advice(NamedTuple):
@@ -111,7 +112,8 @@ def crossover(gains: dict[int, float]) -> float | None:
 
 def advise(evidence: list[Evidence], run: Run) -> Advice:
     points = [point for point in evidence if "always" in point.over_never]
-    compared = "--variants off control on auto" if run.live else COMPARED
+    own = run.own if run.own and run.own["variant"] == "threshold" else None
+    compared = "--variants off control on auto" + " threshold" * bool(own) if run.live else COMPARED
     if not points:
         why = "no load was measured both with speculation always on and without it"
         return Advice(UNSURE, why, rerun=f"{compared} --parts sweep trace")
@@ -119,7 +121,7 @@ def advise(evidence: list[Evidence], run: Run) -> Advice:
     if fewest.pairs < LEAST_PAIRS:
         why = f"an interval needs {LEAST_PAIRS} pairs, and {fewest.label} it has {fewest.pairs}"
         return Advice(UNSURE, why, rerun=f"--pairs {ENOUGH_PAIRS}")
-    if run.in_turn and not any("control" in point.over_never for point in points):
+    if may_have_drifted(points, run):
         why = "the servers ran in turn, and no control shows how far the machine drifted"
         return Advice(UNSURE, why, rerun=compared)
     sweep = sorted((p for p in points if p.part == "sweep"), key=lambda point: point.load)
@@ -129,12 +131,29 @@ def advise(evidence: list[Evidence], run: Run) -> Advice:
         return _without_a_win(sweep, others, run)
     if held := _holds("auto", evidence):
         return _use("auto", f"speculation wins {wins[0].label}, and auto {held}")
+    if own and (held := _holds("threshold", evidence)):
+        why = f"speculation wins {wins[0].label}, and the server's own setting {held}"
+        return Advice(USE, why, own["flags"])
     if sweep:
         return _from_the_sweep(sweep, others, run, compared)
     if run.threshold and (held := _holds("threshold", evidence)):
         return _use(run.threshold, f"speculation wins {wins[0].label}, and that threshold {held}")
     why = f"speculation wins {wins[0].label}, but only a sweep can place a threshold"
     return Advice(UNSURE, why, rerun="--parts sweep trace")
+
+
+def may_have_drifted(points: list[Evidence], run: Run) -> bool:
+    return run.in_turn and not any("control" in point.over_never for point in points)
+
+
+def keeps_up(spans: list[Span]) -> bool:
+    return all(span.ratio >= NEAR and span.low >= SAFE for span in spans)
+
+
+def losses_of(threshold: int, point: Evidence, run: Run) -> list[Span]:
+    """Those that the intervals show, at this load, for a server with this threshold."""
+    spans = point.against_both(_stand_in(threshold, point, run))
+    return [span for span in spans if span.high < SAFE]
 
 
 def _use(value: object, why: str, rerun: str | None = None) -> Advice:
@@ -156,7 +175,7 @@ def _holds(name: str, evidence: list[Evidence]) -> str | None:
     if not all(point.against_both(name) for point in points):
         return None
     spans = [span for point in points for span in point.against_both(name)]
-    if any(span.ratio < NEAR or span.low < SAFE for span in spans):
+    if not keeps_up(spans):
         return None
     return f"had {_least(spans)} or more of the faster fixed mode at every load measured"
 
@@ -223,8 +242,7 @@ def _from_the_sweep(
         return _too_wide(doubts)
     value = max(int(cross / run.ranks), 1)
     for point in (*sweep, *others):
-        spans = point.against_both(_stand_in(value, point, run))
-        if lost := [span for span in spans if span.high < SAFE]:
+        if lost := losses_of(value, point, run):
             why = (
                 f"the sweep suggests a threshold of {value}, but {point.label} that way of "
                 f"serving had {_least(lost)} of a fixed mode"

@@ -44,7 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     add("--prompts", "files of prompts or logged requests", type=Path, nargs="+", metavar="FILE")
     add("--sample", "prompts to draw, in equal shares from the files", 128, type=count)
-    add("--url", "measure this running server, by changing its threshold live")
+    add("--url", "measure this running server's own setting and others, by changing it live")
     add("--api-key", "that server's key; or set SPECDIAL_API_KEY")
     add("--admin-api-key", "that server's admin key; or set SPECDIAL_ADMIN_API_KEY")
     names = f"the ways of serving to compare: {', '.join(variants.NAMES)}"

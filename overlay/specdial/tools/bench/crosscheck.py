@@ -9,21 +9,23 @@ import sys
 import tempfile
 from pathlib import Path
 
-from specdial.tools.bench.progress import say
+from specdial.tools.bench.plan import TAKING_PART
 from specdial.tools.bench.records import CrossCheck
 from specdial.tools.bench.rounds import Rounds
 from specdial.tools.bench.targets import Target
 from specdial.tools.server import CPU_ENVIRONMENT
 
-VARIANTS = ("plain", "off")  # their time for a token does not depend on the text
+# The newest name first. A release keeps the one before for a while, as a deprecated alias.
+GENERATORS = ("sglang.benchmark.server_traffic", "sglang.benchmark.serving", "sglang.bench_serving")
 
 
 def _generator() -> str | None:
     package = importlib.util.find_spec("sglang")
     if package is None or not package.submodule_search_locations:
         return None
-    newer = Path(package.submodule_search_locations[0], "benchmark", "serving.py").exists()
-    return "sglang.benchmark.serving" if newer else "sglang.bench_serving"
+    site = Path(package.submodule_search_locations[0]).parent
+    found = (name for name in GENERATORS if (site / f"{name.replace('.', '/')}.py").exists())
+    return next(found, None)
 
 
 def _their_tpot(module: str, rounds: Rounds, target: Target, texts: list[str]) -> float | None:
@@ -59,12 +61,10 @@ def _their_tpot(module: str, rounds: Rounds, target: Target, texts: list[str]) -
 
 def run(rounds: Rounds, targets: list[Target]) -> CrossCheck | None:
     """Ours runs before and after theirs, to the answers' end as theirs does."""
-    target = next((t for name in VARIANTS for t in targets if t.name == name), None)
-    if target is None:
-        return None
+    target = next(t for name in TAKING_PART["cross-check"] for t in targets if t.name == name)
     load = statistics.median_low(rounds.plan.loads)
     module = _generator()
-    say(f"Checking {target.name} at {load} requests with SGLang's load generator")
+    rounds.progress.announce(f"Checking {target.name} with SGLang's load generator")
     ours = rounds.whole_answers(target, load)
     texts = [rounds.texts[index % len(rounds.texts)] for index in range(load)]
     theirs = _their_tpot(module, rounds, target, texts) if module else None

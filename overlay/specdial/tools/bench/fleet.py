@@ -5,13 +5,15 @@ import itertools
 import os
 import secrets
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from specdial.errors import SpecdialError
 from specdial.tools.bench import core, memory
+from specdial.tools.bench.progress import Progress
 from specdial.tools.bench.targets import Target
-from specdial.tools.bench.variants import Launch
+from specdial.tools.bench.variants import LEARNING, Launch
 from specdial.tools.server import CPU_ENVIRONMENT, Server
 
 HEADROOM = 1.25  # over the largest server so far, for another one to be started beside it
@@ -20,11 +22,23 @@ START_SECONDS = 3600
 ON_CPU = {**CPU_ENVIRONMENT, "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 
 
+class Start(NamedTuple):
+    """A kind of step in the progress. It ends once the server has warmed up."""
+
+    learners: int
+
+
+def start_of(names: Iterable[str]) -> Start:
+    return Start(sum(name in LEARNING for name in names))
+
+
 class Fleet:
     def __init__(
-        self, launches: list[Launch], in_turn: bool, notes: list[str], say: Callable[[str], None]
+        self, launches: list[Launch], in_turn: bool, notes: list[str], progress: Progress
     ) -> None:
-        self.waiting, self.in_turn, self.notes, self.say = list(launches), in_turn, notes, say
+        self.waiting, self.in_turn, self.notes = list(launches), in_turn, notes
+        self.progress = progress
+        self.left_out: set[str] = set()  # the variants that SGLang refused
         self.servers: dict[Server, list[Target]] = {}
         self.host_need, self.gpu_needs = 0.0, [0.0] * len(memory.free_gpu_mib())
 
@@ -35,9 +49,13 @@ class Fleet:
             self.servers = {}
             while self.waiting and (not self.servers or self._another_fits()):
                 free = memory.free_gpu_mib()
-                if server := self._start(self.waiting.pop(0), stack):
+                launch = self.waiting.pop(0)
+                if server := self._start(launch, stack):
                     prepare(self.servers[server])
                     self._weigh(server, free)
+                else:
+                    self.left_out.update(launch.variants)
+                self.progress.advance(start_of(launch.variants), "The start has ended")
             try:
                 yield [target for targets in self.servers.values() for target in targets]
             except (SpecdialError, OSError) as error:
@@ -79,7 +97,7 @@ class Fleet:
 
     def _start(self, launch: Launch, stack: contextlib.ExitStack) -> Server | None:
         names, key = ", ".join(launch.variants), secrets.token_hex()
-        self.say(f"Starting {names}")
+        self.progress.announce(f"Starting {names}")
         # 1.0.1 takes no live change without a key.
         flags = [*launch.flags, "--admin-api-key", key]
         for name, text in launch.files.items():

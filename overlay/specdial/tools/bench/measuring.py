@@ -2,8 +2,10 @@
 
 import argparse
 import contextlib
+import math
 import signal
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from pathlib import Path
@@ -27,12 +29,14 @@ from specdial.tools.bench import (
     variants,
     workload,
 )
-from specdial.tools.bench.fleet import Fleet
-from specdial.tools.bench.plan import USUAL_PARTS, Plan
-from specdial.tools.bench.progress import say
+from specdial.tools.bench.fleet import Fleet, start_of
+from specdial.tools.bench.plan import LIVE_PARTS, TAKING_PART, USUAL_PARTS, Plan
+from specdial.tools.bench.progress import Steps, say
 from specdial.tools.bench.records import RunSettings
 from specdial.tools.bench.results import Result
 from specdial.tools.bench.rounds import Rounds
+
+START_SECONDS, WARM_SECONDS = 60, 10  # guesses for one server, until one has been timed
 
 
 def _plan(args: argparse.Namespace, hover: int | None) -> Plan:
@@ -48,8 +52,9 @@ def _plan(args: argparse.Namespace, hover: int | None) -> Plan:
     schedules.check_size(clients * (args.answers or 1), "--loads, --trace or --answers")
     times = ("seconds", "trace_seconds", "arrival_seconds", "warm_up")
     same = (*times, "pairs", "answers", "tokens", "temperature")
+    usual = LIVE_PARTS if args.url else USUAL_PARTS
     plan = Plan(
-        parts=args.parts or ([] if args.rate or args.arrivals else list(USUAL_PARTS)),
+        parts=args.parts or ([] if args.rate or args.arrivals else list(usual)),
         loads=loads,
         trace=args.trace or [loads[0], loads[-1]],
         hover=hover,
@@ -71,8 +76,15 @@ def _plan(args: argparse.Namespace, hover: int | None) -> Plan:
 Measure = Callable[[Rounds], None]
 
 
+def _expect_starts(rounds: Rounds, servers: list[list[str]], seconds: float) -> None:
+    """`servers` has the variants of each."""
+    for start, number in Counter(map(start_of, servers)).items():
+        guess = seconds + start.learners * rounds.plan.warm_up
+        rounds.progress.planned[start] = Steps(number, guess)
+
+
 def _one_server(args: argparse.Namespace) -> tuple[Plan, RunSettings, str | None, Measure]:
-    names = [name for name in variants.NAMES if name in (args.variants or variants.LIVE)]
+    names = [name for name in variants.NAMES if name in (args.variants or [])]
     if others := [name for name in names if name not in variants.LIVE]:
         raise SpecdialError(f"--url has {', '.join(variants.LIVE)}, but no {others[0]}.")
     if args.cold:
@@ -90,13 +102,18 @@ def _one_server(args: argparse.Namespace) -> tuple[Plan, RunSettings, str | None
 
     def measure(rounds: Rounds) -> None:
         loads = rounds.plan.batches
-        with targets.running(args.url, keys, names, loads) as live:
+        with targets.running(args.url, keys, names, loads) as (live, own):
+            largest = {target.name: target.largest for target in live}
+            rounds.result.settings.update({"own": own, "variants": list(largest)})
+            _expect_starts(rounds, [list(largest)], WARM_SECONDS)
+            rounds.expect(largest)
             if any(target.largest < max(loads) for target in live):
                 note = "The variant on is left out above --speculative-max-batch-size."
                 if args.rate or args.arrivals:
                     note += " To have it under --rate or --arrivals, keep --loads within that."
                 rounds.result.notes.append(note)
             rounds.prepare(live, own=False)
+            rounds.progress.advance(start_of(largest), "The server is warm")
             rounds.run(live)
             _checks(rounds, live)
 
@@ -119,9 +136,16 @@ def _own_servers(args: argparse.Namespace) -> tuple[Plan, RunSettings, str | Non
 
     def measure(rounds: Rounds) -> None:
         rounds.result.notes += notes
-        fleet = Fleet(launches, args.in_turn, rounds.result.notes, say)
+        fleet = Fleet(launches, args.in_turn, rounds.result.notes, rounds.progress)
+        every = [name for launch in launches for name in launch.variants]
+        servers = [list(launch.variants) for launch in launches]
+        _expect_starts(rounds, servers, START_SECONDS + WARM_SECONDS)
+        rounds.expect(dict.fromkeys(every, math.inf))
         while fleet.waiting:
             with fleet.next_group(rounds.prepare) as group:
+                every = [name for name in every if name not in fleet.left_out]
+                rounds.result.settings["variants"] = every
+                rounds.expect(dict.fromkeys(every, math.inf))
                 if plan.side_by_side:
                     fleet.share_a_core()
                 if group:
@@ -133,12 +157,17 @@ def _own_servers(args: argparse.Namespace) -> tuple[Plan, RunSettings, str | Non
 
 
 def _checks(rounds: Rounds, group: list[targets.Target]) -> None:
-    if "cross-check" in rounds.plan.parts and not rounds.result.cross_check:
+    progress = rounds.progress
+    can_check = any(target.name in TAKING_PART["cross-check"] for target in group)
+    if "cross-check" in rounds.plan.parts and can_check and not progress.done["cross-check"]:
         rounds.result.cross_check = crosscheck.run(rounds, group)
+        progress.advance("cross-check", "The cross-check has ended")
     ours = next((target for target in group if "specdial" in target.state), None)
     always = next((target for target in group if target.name == "always"), None)
     if "resume" in rounds.plan.parts and ours and always:
+        progress.announce("Comparing accept lengths after a spell off")
         rounds.result.resume = resume.run(rounds.prompts, ours, always, rounds.plan.tokens)
+        progress.advance("resume", "The comparison has ended")
 
 
 @contextlib.contextmanager
@@ -183,10 +212,11 @@ def run(args: argparse.Namespace) -> int:
         result.settings["arrivals_file"] = args.arrivals.name
     rounds = Rounds(plan, texts, tokenizer, result, arrivals)
     result.claim(out)
+    started = time.monotonic()
     try:
         picture = args.plot or out.with_name(f"{out.name.removesuffix('.json')}.png")
         plot.check(picture)
-        with _ending_like_ctrl_c():
+        with _ending_like_ctrl_c(), rounds.progress.shown():
             measure(rounds)
         result.complete = True
     except OSError as error:
@@ -195,6 +225,7 @@ def run(args: argparse.Namespace) -> int:
         ) from None
     finally:
         if result.bursts or result.timelines:
+            result.seconds = round(time.monotonic() - started, 1)
             result.summary = summary.summarise(result)
             result.save()
             say("")

@@ -1,10 +1,20 @@
 """What a run will measure."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+
+from specdial.tools.bench.variants import NAMES
 
 PARTS = ("sweep", "trace", "hover", "cross-check", "resume", "timeline", "cached")
 USUAL_PARTS = tuple(part for part in PARTS if part != "cached")
 SCHEDULED = ("rate", "arrivals")  # the parts that --rate and --arrivals add
+LIVE_PARTS = tuple(part for part in USUAL_PARTS if part not in ("hover", "resume"))
+TAKING_PART = {
+    **dict.fromkeys(("sweep", "trace", "cached", *SCHEDULED), NAMES),
+    "hover": ("plain", "threshold", "always"),
+    "timeline": ("auto", "plain", "off", "threshold", "on", "always"),
+    "cross-check": ("plain", "off"),  # Their time for a token does not depend on the text.
+}
 
 
 @dataclass(frozen=True)
@@ -41,6 +51,24 @@ class Plan:
             *(("rate", rate) for rate in self.rates),
             *(("arrivals", scale) for scale in self.rate_scales),
         ]
+
+    def taking_part(self, largest: Mapping[str, float]) -> dict[tuple[str, float], list[str]]:
+        """Who runs each point, of variants that can each hold a `largest` load."""
+        return {
+            (part, load): [
+                name
+                for name in NAMES
+                if name in TAKING_PART[part] and self.requests(part, load) <= largest.get(name, 0)
+            ]
+            for part, load in self.points()
+        }
+
+    def guess(self, part: str) -> float:
+        """The seconds of one burst, before any has run. A trace has two halves."""
+        if part in SCHEDULED:
+            return 1.2 * self.arrival_seconds
+        traces = {"trace": 2.2, "timeline": 2.2, "hover": 1}
+        return traces[part] * self.trace_seconds if part in traces else self.seconds
 
     def requests(self, part: str, load: float) -> int:
         """How many a server must run at once. Arrivals beyond the largest of `loads` may queue."""

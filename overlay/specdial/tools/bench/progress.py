@@ -1,10 +1,11 @@
-"""Progress on standard error: a bar on a terminal, a few lines in a log."""
+"""The progress of a whole run on standard error: a bar on a terminal, a few lines in a log."""
 
 import contextlib
 import sys
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Mapping
+from typing import NamedTuple
 
 from specdial import tables
 
@@ -15,14 +16,19 @@ def say(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
 
 
+class Steps(NamedTuple):
+    """Of one kind, such as the bursts at one load."""
+
+    number: int
+    seconds: float  # a guess for each, until one has run
+
+
 class Progress:
-    def __init__(self, planned: Mapping[Hashable, float], rounds: int) -> None:
-        """`planned` has the seconds that each kind of burst should take, until one has run."""
-        self.planned = planned
-        self.rounds = rounds
+    def __init__(self, planned: Mapping[Hashable, Steps]) -> None:
+        self.planned = dict(planned)
         self.done: Counter[Hashable] = Counter()
-        self.spent = dict.fromkeys(planned, 0.0)
-        self.moment = time.monotonic()  # when the last burst ended
+        self.spent: dict[Hashable, float] = defaultdict(float)
+        self.moment = time.monotonic()  # when the last step ended
         self.logged = 0.0  # when the last line was logged
         self._bar: tables.ShowProgress | None = None
 
@@ -38,22 +44,31 @@ class Progress:
 
     def seconds_left(self) -> float:
         left = 0.0
-        for kind, planned in self.planned.items():
-            each = self.spent[kind] / self.done[kind] if self.done[kind] else planned
-            left += each * (self.rounds - self.done[kind])
+        for kind, (number, guess) in self.planned.items():
+            each = self.spent[kind] / self.done[kind] if self.done[kind] else guess
+            left += each * max(number - self.done[kind], 0)
         return left
 
-    def advance(self, kind: Hashable, label: str) -> None:
+    def announce(self, label: str) -> None:
+        """Of something that takes long, as it begins."""
+        self._show(label, urgent=True)
+
+    def advance(self, kind: Hashable, label: str) -> float:
+        """A step has ended. Returns the seconds that it took."""
         now = time.monotonic()
+        seconds, self.moment = now - self.moment, now
         self.done[kind] += 1
-        self.spent[kind] += now - self.moment
-        self.moment = now
-        done = self.done.total()
-        total = len(self.planned) * self.rounds
-        minutes, seconds = divmod(round(self.seconds_left()), 60)
-        line = f"[{done}/{total}, {minutes}:{seconds:02} left] {label}"
+        self.spent[kind] += seconds
+        self._show(label, urgent=False)
+        return seconds
+
+    def _show(self, label: str, urgent: bool) -> None:
+        total = sum(steps.number for steps in self.planned.values())
+        spent, left = sum(self.spent.values()), self.seconds_left()
+        minutes, seconds = divmod(round(left), 60)
+        line = f"[{self.done.total()}/{total}, {minutes}:{seconds:02} left] {label}"
         if self._bar:
-            self._bar(done / total, line)
-        elif now > self.logged + LOG_EVERY:
-            self.logged = now
+            self._bar(spent / (spent + left) if left else 1, line)
+        elif urgent or time.monotonic() > self.logged + LOG_EVERY:
+            self.logged = time.monotonic()
             say(line)

@@ -10,15 +10,25 @@ from typing import Annotated, TypedDict
 from msgspec import Meta
 
 Rate = Annotated[float, Meta(gt=1e-9, lt=1e12)]
-Load = Annotated[int, Meta(gt=0, lt=10**6)] | Annotated[float, Meta(gt=0, lt=10**6)]
+Seconds = Annotated[float, Meta(ge=0, lt=1e9)]
+Count = Annotated[int, Meta(gt=0, lt=10**6)]
+Load = Count | Annotated[float, Meta(gt=0, lt=10**6)]
+
+
+class Own(TypedDict):
+    """The setting that a running server had."""
+
+    variant: str  # that stands for it
+    flags: str
+    threshold: int | None
 
 
 class RunSettings(TypedDict, total=False):
     """The fields of `Plan`, and what it was run on."""
 
     parts: list[str]
-    loads: list[int]
-    trace: Annotated[list[int], Meta(min_length=2)]
+    loads: Annotated[list[Count], Meta(min_length=1)]
+    trace: Annotated[list[Count], Meta(min_length=2, max_length=2)]
     hover: int | None
     pairs: int
     seconds: float
@@ -38,6 +48,8 @@ class RunSettings(TypedDict, total=False):
     arrivals_file: str
     flags: str | None  # None for a server that was already running
     threshold: str
+    own: Own
+    variants: list[str]  # that were asked for
     prompt_files: list[str]
     prompts: int
 
@@ -101,7 +113,11 @@ class Place(TypedDict):
     variant: str
 
 
-class Burst(Place, Figures, Counters):
+class _Timed(TypedDict, total=False):
+    seconds: Seconds  # of the run's own time, with what it took to prepare
+
+
+class Burst(Place, Figures, Counters, _Timed):
     round: int
 
 
@@ -151,6 +167,9 @@ class Summary(TypedDict, total=False):
     flag: str | None
     why: str
     rerun: str | None  # the arguments for a run that would tell more
+    rerun_seconds: float | None  # an estimate
+    established: list[str]  # where the evidence is not enough
+    of_own_setting: str | None
 
 
 class CrossCheck(TypedDict):

@@ -19,15 +19,35 @@ NEEDS = {
     "cached": "a variant that can run one of --loads",
     "trace": "two different loads",
     "timeline": "two different loads, and a variant besides the control and the adaptive ones",
-    "hover": "the threshold variant, with a threshold above 0",
+    "hover": "the threshold variant, with a threshold above 0, and no --url",
     "cross-check": "plain or off, and SGLang's load generator",
     "resume": "always running at the same time as threshold, auto, off or on",
 }
-LEGEND = [
-    "TPOT is the time for each token, and TTFT the time to the first. Each is a median.",
-    "accept is the tokens from a speculative step, and on is the share of steps that speculated.",
-    "lookup is the share of accepted tokens that came from the request's own text.",
-    "held is the mean number of requests in flight. In trace and hover, the load keeps changing.",
+VARIANTS = {
+    "control": "a second run with no speculation, which shows the noise",
+    "auto": "specdial chooses the depth",
+    "plain": "SGLang with no speculation",
+    "off": "specdial, held off",
+    "threshold": "specdial with a fixed threshold or schedule",
+    "on": "specdial, held on",
+    "always": "SGLang's own speculation",
+    "adaptive": "SGLang's --speculative-adaptive",
+    "adaptive-zero": "SGLang's --speculative-adaptive, set to imitate the threshold",
+}
+LEGEND = {
+    "load": "requests at once, unless it says otherwise; in trace and hover it changes between two",
+    "tok/s": "tokens generated in a second, by all requests together",
+    "TPOT, TTFT": "a request's median time for each token, and to its first",
+    "answer": "a request's median time to its last token",
+    "p99": "the 99th percentile of the column to its left",
+    "accept": "the tokens that a request gets from a speculative step",
+    "lookup": "the share of accepted tokens that came from the request's own text",
+    "on": "the share of steps that speculated",
+    "held": "the mean number of requests in flight",
+}
+RATIO_LEGEND = [
+    "Above 1, the first variant is faster. An interval that holds 1 shows no difference.",
+    "A pair is a round that gave both the same requests. A fixed mode never or always speculates.",
 ]
 FALLING_BEHIND = 2  # a burst of arrivals that lasts this many times its span had a growing queue
 FIGURE_COLUMNS = [
@@ -76,7 +96,22 @@ def _figures(result: Result) -> list[str]:
         )
         for row in result.summary["rows"]
     ]
-    return [*tables.table(FIGURE_COLUMNS, rows), *LEGEND] if rows else []
+    return [*tables.table(FIGURE_COLUMNS, rows), "", *_legend(result)] if rows else []
+
+
+def _legend(result: Result) -> list[str]:
+    ran = {row["variant"] for row in result.summary["rows"]}
+    meanings = {name: meaning for name, meaning in VARIANTS.items() if name in ran}
+    if "threshold" in meanings and "threshold" in result.settings:
+        meanings["threshold"] = f"specdial with the {result.settings['threshold']}"
+    if (own := result.settings.get("own")) and own["variant"] in meanings:
+        meanings[own["variant"]] += ": the server's own setting"
+    width = max(map(len, [*meanings, *LEGEND]))
+    return [
+        line
+        for title, entries in (("Variants:", meanings), ("Columns:", LEGEND))
+        for line in (title, *(f"  {name:{width}}  {text}" for name, text in entries.items()))
+    ]
 
 
 def _ratios(result: Result) -> list[str]:
@@ -91,7 +126,7 @@ def _ratios(result: Result) -> list[str]:
         )
         for row in result.summary["ratios"]
     ]
-    return tables.table(RATIO_COLUMNS, rows) if rows else []
+    return [*tables.table(RATIO_COLUMNS, rows), *RATIO_LEGEND] if rows else []
 
 
 def _memory(result: Result) -> list[str]:
@@ -208,23 +243,47 @@ def heading(result: Result) -> str:
     return ", ".join([f"SGLang {facts.get('sglang')}", *filter(None, names)])
 
 
+def _so_far(result: Result) -> list[str]:
+    """What is known besides the verdict."""
+    summary, lines = result.summary, []
+    if own := result.settings.get("own"):
+        measured = summary.get("of_own_setting") or ""
+        lines.append(f"The server's own setting is {own['flags']}. {measured}".strip())
+    if summary.get("verdict") == advice.UNSURE:
+        facts = [f"  {fact}" for fact in summary.get("established", [])]
+        lines += ["This run established:", *facts] if facts else ["This run established nothing."]
+    return lines
+
+
+def _about(seconds: float) -> str:
+    minutes = max(round(seconds / 60), 1)
+    return f"{minutes} min" if minutes < 120 else f"{minutes / 60:.1f} hours"
+
+
 def _advice(result: Result) -> list[str]:
-    summary = result.summary
+    summary, own = result.summary, result.settings.get("own")
     flag = summary["flag"]
-    verdict = f"Use {flag}" if flag else summary.get("verdict", advice.UNSURE).capitalize()
+    is_own = own is not None and flag == own["flags"]
+    verdict = summary.get("verdict", advice.UNSURE).capitalize()
+    if flag:
+        verdict = f"{'Keep' if is_own else 'Use'} {flag}"
     algorithms = {facts.get("algorithm") for facts in result.variants.values()}
     if summary.get("verdict") == advice.REMOVE and LOOKUP_ALONE in algorithms:
         verdict = "Serve without specdial"
     lines = [f"{verdict}: {summary['why']}."]
+    if flag and own and not is_own:
+        lines.append(f"Until you restart with that, run: specdial set {flag.split()[-1]} URL")
     if rerun := summary.get("rerun"):
         purpose = "To try it on the other loads, run" if flag else "Run"
-        lines.append(f"{purpose} the same command with: {rerun}")
+        seconds = summary.get("rerun_seconds")
+        length = f", for about {_about(seconds)}," if seconds else ""
+        lines.append(f"{purpose} the same command{length} with: {rerun}")
     return lines
 
 
 def text(result: Result) -> str:
     sections = (
         [heading(result)],
-        *(section(result) for section in (_figures, _ratios, _memory, _notes, _advice)),
+        *(section(result) for section in (_figures, _ratios, _memory, _notes, _so_far, _advice)),
     )
     return "\n\n".join("\n".join(lines) for lines in sections if lines)

@@ -15,6 +15,7 @@ from specdial.tools.bench.records import (
     CrossCheck,
     Resume,
     RunSettings,
+    Seconds,
     Summary,
     Timeline,
     VariantFacts,
@@ -29,6 +30,7 @@ WHOLE_ANSWERS = {"latency_ms", "held", "cut"}  # A burst has all of these, or no
 class Result:
     settings: RunSettings
     complete: bool = False
+    seconds: Seconds | None = None  # that the whole run took
     notes: list[str] = field(default_factory=list)
     groups: list[list[str]] = field(default_factory=list)  # of variants that alternated
     variants: dict[str, VariantFacts] = field(default_factory=dict)

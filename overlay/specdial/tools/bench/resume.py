@@ -7,7 +7,6 @@ from typing import Any
 from specdial.control.settings import Settings
 from specdial.operating.client import greedy
 from specdial.tools.bench import variants
-from specdial.tools.bench.progress import say
 from specdial.tools.bench.records import Resume
 from specdial.tools.bench.targets import Target
 from specdial.tools.bench.traffic import accepted
@@ -24,7 +23,6 @@ def _length(replies: list[dict[str, Any]]) -> float | None:
 
 
 def run(prompts: list[list[int]], ours: Target, always: Target, tokens: int) -> Resume:
-    say("Comparing accept lengths after a spell off")
     reach = ours.state.get("speculative_max_batch_size") or REQUESTS
     prompts = prompts[: int(min(REQUESTS, reach, ours.capacity, always.capacity))]
     after = max(tokens // 3, LEAST_AFTER)  # on a GPU, many steps pass before a change lands

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar, cast
 
@@ -11,22 +11,18 @@ from specdial.errors import SpecdialError
 from specdial.files.arrivals import Arrival
 from specdial.operating.client import RequestError
 from specdial.tools.bench import bursts, schedules, timeline, variants, workload
-from specdial.tools.bench.plan import SCHEDULED, Plan
-from specdial.tools.bench.progress import Progress, say
+from specdial.tools.bench.plan import SCHEDULED, TAKING_PART, Plan
+from specdial.tools.bench.progress import Progress, Steps
 from specdial.tools.bench.records import Burst, Counters, Figures, Timeline
 from specdial.tools.bench.results import Result
 from specdial.tools.bench.targets import Target
 from specdial.tools.bench.traffic import Prompt, Request, Traffic
 
-TAKING_PART = {
-    **dict.fromkeys(("sweep", "trace", "cached", *SCHEDULED), variants.NAMES),
-    "hover": ("plain", "threshold", "always"),
-    "timeline": ("auto", "plain", "off", "threshold", "on", "always"),
-}
 ON_CACHED_PROMPTS = ("cached", "hover")  # they come last, since the other parts empty the cache
 PRIMING_BATCH = 16
 LEAST_TOKENS = 8  # of an answer that is only there to hold a load
 READINGS = 10  # of the mode, in --trace-seconds
+CHECK_SECONDS = 30  # a guess
 
 Work = dict[tuple[str, float], list[Target]]  # who runs each part at each load
 T = TypeVar("T")
@@ -55,6 +51,20 @@ class Rounds:
             "ignore_eos": plan.ignore_eos,
         }
         self.stretches = schedules.stretches(list(arrivals), plan, result.notes)
+        self.progress = Progress({})
+
+    def expect(self, largest: Mapping[str, float]) -> None:
+        """Plans the progress of all the run's variants, which can each hold a `largest` load."""
+        plan, planned = self.plan, self.progress.planned
+        for (part, load), names in plan.taking_part(largest).items():
+            rounds = 1 if part == "timeline" else plan.pairs
+            planned[part, load] = Steps(rounds * len(names), plan.guess(part))
+        can_run = {
+            "cross-check": largest.keys() & TAKING_PART["cross-check"],
+            "resume": "always" in largest and largest.keys() & variants.SWITCHING,
+        }
+        for check, can in can_run.items():
+            planned[check] = Steps(int(check in plan.parts and bool(can)), CHECK_SECONDS)
 
     def _encode(self, info: dict[str, Any], trusted: bool) -> None:
         from transformers import AutoTokenizer
@@ -86,7 +96,7 @@ class Rounds:
                 f"The server runs {first.capacity:.0f} requests at most, and the load reaches "
                 f"{max(held)}. Lower --loads, or raise --max-running-requests."
             )
-        say(f"Warming up {', '.join(target.name for target in targets)}")
+        self.progress.announce(f"Warming up {', '.join(target.name for target in targets)}")
         few = self.requests[:PRIMING_BATCH]
         self._prime(first, few)
         for target in targets:
@@ -203,29 +213,13 @@ class Rounds:
         return figures
 
     def run(self, targets: list[Target], note_memory: Callable[[], None] = lambda: None) -> None:
-        plan = self.plan
         result = self.result
         targets = sorted(targets, key=lambda target: variants.NAMES.index(target.name))
-        work: Work = {
-            (part, load): [
-                target
-                for target in targets
-                if plan.requests(part, load) <= target.largest and target.name in TAKING_PART[part]
-            ]
-            for part, load in plan.points()
-        }
-        pictured = work.pop(("timeline", plan.trace[1]), [])
-        # First guesses. A trace has two halves.
-        seconds = {"trace": 2.2 * plan.trace_seconds, "hover": plan.trace_seconds}
-        seconds.update(dict.fromkeys(SCHEDULED, 1.2 * plan.arrival_seconds))
-        progress = Progress(
-            {
-                (part, load, target.name): seconds.get(part, plan.seconds)
-                for (part, load), chosen in work.items()
-                for target in chosen
-            },
-            plan.pairs,
-        )
+        named = {target.name: target for target in targets}
+        chosen = self.plan.taking_part({target.name: target.largest for target in targets})
+        work: Work = {point: [named[name] for name in names] for point, names in chosen.items()}
+        pictured_point = ("timeline", self.plan.trace[1])
+        pictured = work.pop(pictured_point, [])
 
         def save() -> None:
             note_memory()
@@ -234,14 +228,14 @@ class Rounds:
 
         result.groups.append([target.name for target in targets])
         cached = {point: work.pop(point) for point in list(work) if point[0] in ON_CACHED_PROMPTS}
-        with progress.shown():
-            self._rounds(work, progress, save)
-            self._prime_for(cached)
-            self._rounds(cached, progress, save)
+        self._rounds(work, save)
+        self._prime_for(cached)
+        self._rounds(cached, save)
         if pictured:
-            say("Recording the timeline")
+            self.progress.announce("Recording the timeline")
         for target, found in zip(pictured, self._each(self._timeline, pictured), strict=True):
             result.timelines[target.name] = found
+            self.progress.advance(pictured_point, f"timeline, {target.name}")
             save()
 
     def _bursts(self, targets: list[Target], part: str, load: float, index: int) -> Iterator[Burst]:
@@ -253,14 +247,14 @@ class Rounds:
         servers = {target.client: target for chosen in work.values() for target in chosen}
         list(self._each(lambda target: self._prime(target, requests), list(servers.values())))
 
-    def _rounds(self, work: Work, progress: Progress, save: Callable[[], None]) -> None:
+    def _rounds(self, work: Work, save: Callable[[], None]) -> None:
         for index, (part, load) in itertools.product(range(self.plan.pairs), work):
             # Reversing every second round cancels a drift, and keeps neighbours together.
             ordered = work[part, load][:: -1 if index % 2 else 1]
             for burst in self._bursts(ordered, part, load, index):
-                self.result.bursts.append(burst)
                 label = f"round {index + 1}, {part} at {load:g}, {burst['variant']}"
-                progress.advance((part, load, burst["variant"]), label)
+                burst["seconds"] = round(self.progress.advance((part, load), label), 3)
+                self.result.bursts.append(burst)
             save()
 
 

@@ -8,7 +8,16 @@ import numpy as np
 from scipy import stats
 
 from specdial.control.settings import THRESHOLD, flag
-from specdial.tools.bench.advice import ENOUGH_PAIRS, REMOVE, Evidence, Run, advise, crossover
+from specdial.tools.bench import duration, findings
+from specdial.tools.bench.advice import (
+    ENOUGH_PAIRS,
+    REMOVE,
+    UNSURE,
+    Evidence,
+    Run,
+    advise,
+    crossover,
+)
 from specdial.tools.bench.records import Burst, Comparison, Place, Ratio, Row, Summary
 from specdial.tools.bench.results import Result
 from specdial.tools.bench.variants import NAMES
@@ -164,12 +173,14 @@ def summarise(result: Result) -> Summary:
         if part != "hover":  # it is the worst case for a switch, and no load to choose by
             evidence.append(_evidence(part, load, point))
     settings = result.settings
+    own = settings.get("own")
     run = Run(
         ranks=max((facts.get("ranks", 1) for facts in result.variants.values()), default=1),
-        threshold=settings.get("hover"),
+        threshold=own["threshold"] if own else settings.get("hover"),
         quiet=settings["trace"][0],
         in_turn=len(result.groups) > 1,
         live=settings.get("flags", "") is None,
+        own=own,
     )
     sweep = [each for each in evidence if each.part == "sweep" and "always" in each.over_never]
     chosen = advise(evidence, run)
@@ -181,4 +192,7 @@ def summarise(result: Result) -> Summary:
         "flag": chosen.flag,
         "why": chosen.why,
         "rerun": chosen.rerun,
+        "rerun_seconds": duration.of_rerun(result, chosen.rerun) if chosen.rerun else None,
+        "established": findings.established(evidence, run) if chosen.verdict == UNSURE else [],
+        "of_own_setting": findings.of_own_setting(evidence, run),
     }

@@ -8,18 +8,19 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from specdial.control.settings import LIVE_FIELDS, Settings
+from specdial.control.settings import LIVE_FIELDS, Settings, flag
 from specdial.control.spelling import BENCHED
 from specdial.errors import SpecdialError
 from specdial.operating import addresses
 from specdial.operating.client import Client, RequestError, cause
 from specdial.tools.bench import variants
-from specdial.tools.bench.records import Memory, VariantFacts
+from specdial.tools.bench.records import Memory, Own, VariantFacts
 from specdial.tools.bench.traffic import now
 from specdial.tools.bench.variants import Setting
 
 COUNTERS = ("speculative_steps", "plain_steps", "switches")
 LOOKUP_COUNTERS = ("accepted_tokens", "lookup_accepted_tokens")
+ONE_SERVER = "Name one SGLang server, and not a router"
 
 
 @dataclass
@@ -70,7 +71,7 @@ def _connect(url: str, key: str | None) -> tuple[Client, dict[str, Any]]:
     try:
         info = Client(base, key, timeout=30).call("/server_info")
     except RequestError as error:
-        fix = "Give its key with --api-key" if error.status == 401 else "Name an SGLang server"
+        fix = "Give its key with --api-key" if error.status == 401 else ONE_SERVER
         raise SpecdialError(f"{base} answered {error.status}. {fix}.") from None
     except (OSError, ValueError) as error:
         raise SpecdialError(f"Cannot reach {base}: {cause(error)}. Is the server up?") from None
@@ -97,24 +98,47 @@ def _largest_on(admin: Client, info: dict[str, Any], loads: list[int]) -> int:
     return 0
 
 
+def _as_own(settings: Settings) -> Own:
+    variant = "auto" if settings.auto else "threshold" if settings.reach else "off"
+    values = variants.live(settings)
+    flags = " ".join(f"{flag(name)} {value}" for name, value in values.items() if value is not None)
+    return {"variant": variant, "flags": flags, "threshold": settings.threshold}
+
+
+def _chosen(names: list[str] | None, own: Own) -> list[str]:
+    if own["variant"] == "threshold":
+        return names or list(variants.LIVE)
+    if "threshold" in (names or []):
+        raise SpecdialError(
+            "With --url, threshold is the server's own threshold or schedule, and this one is "
+            f"{own['variant']}. Leave it out of --variants, or give it one with specdial set."
+        )
+    return names or [name for name in variants.LIVE if name != "threshold"]
+
+
 @contextlib.contextmanager
 def running(
-    url: str, keys: tuple[str | None, str | None], names: list[str], loads: list[int]
-) -> Iterator[list[Target]]:
+    url: str, keys: tuple[str | None, str | None], names: list[str] | None, loads: list[int]
+) -> Iterator[tuple[list[Target], Own]]:
     """Puts the server's setting back on the way out. `keys` are for requests, and for admin."""
     client, info = _connect(url, keys[0] or keys[1])
     admin = Client(client.url, keys[1] or keys[0])
     before = {name: info["internal_states"][0][name] for name in LIVE_FIELDS}
+    setting = Settings.parse(before)
+    own = _as_own(setting)
+    names = _chosen(names, own)
     try:
         admin.set(**before)
     except RequestError as error:
+        if error.status == 404:
+            raise SpecdialError(f"{client.url} has no route for a change. {ONE_SERVER}.") from None
         raise SpecdialError(
             f"The server takes no live change ({error.status}). Give --admin-api-key, the one that "
             "it was started with."
         ) from None
     try:
         on = _largest_on(admin, info, loads)
-        settings = {"auto": Settings(auto=True), "on": Settings(on)}
+        settings = {"auto": Settings(auto=True), "on": Settings(on), "threshold": setting}
         targets = [
             Target(name, client, admin, info, _forced(settings.get(name, Settings(0)), info))
             for name in names
@@ -122,7 +146,7 @@ def running(
         for target in targets:
             if target.name == "on":
                 target.largest = on * target.ranks
-        yield targets
+        yield targets, own
     finally:
         try:
             admin.set(**before)

@@ -16,7 +16,9 @@ NAMES = (
     *("adaptive", "adaptive-zero"),
 )
 STARTED = tuple(name for name in NAMES if name not in ("off", "on"))  # by default
-LIVE = ("control", "auto", "off", "on")  # on a running server, where control is off once more
+# On a running server, control is off once more, and threshold is its own threshold or schedule.
+LIVE = ("control", "auto", "off", "threshold", "on")
+SWITCHING = ("auto", "threshold", "off", "on")
 LEARNING = ("auto", "adaptive")
 DEFAULT_THRESHOLD = 8
 
