@@ -139,7 +139,7 @@ def test_arrivals_cached_prompts_and_the_timeline_on_a_running_server(tiny, benc
     turns = [{"role": "system", "content": "Be brief"}, {"role": "user", "content": "Count"}]
     rows_ = [{"messages": turns, "temperature": 0.7, "max_tokens": 5}, {"prompt": PROMPTS[1]}]
     (tmp_path / "log.jsonl").write_text("\n".join(map(json.dumps, rows_)))
-    (tmp_path / "a.csv").write_text("timestamp,input_length,output_length\n0,70,9\n9,30,1\n")
+    (tmp_path / "a.csv").write_text("timestamp_ms,input_length,output_length\n0,70,9\n9,30,1\n")
     loads = ["--rate", 9, "--arrivals", tmp_path / "a.csv", "--arrival-seconds", 0.5]
     parts = ["--parts", "sweep", "cached", "timeline", "--prompts", tmp_path / "log.jsonl"]
     status, result = bench("--url", server.url, "--admin-api-key", KEY, *loads, *parts)
