@@ -152,6 +152,7 @@ def test_arrivals_cached_prompts_and_the_timeline_on_a_running_server(tiny, benc
         if (burst["part"], burst["load"]) == ("sweep", 1):  # 0.5.9 drops a request's salt
             assert (burst["cached_tokens"] == 0) == since("0.5.12")
     assert rows(result)["rate", 9, "on"]["speculating"] == 1
+    assert f"to threshold {server.status()['on_threshold']}." in server.log
     shares = {n: {share for _, share, _ in t["modes"]} for n, t in result["timelines"].items()}
     assert (shares["off"], shares["on"]) == ({0}, {1})
     assert (tmp_path / "out-timeline.png").read_bytes().startswith(b"\x89PNG")

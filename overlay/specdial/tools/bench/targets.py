@@ -91,7 +91,9 @@ def _forced(settings: Settings, info: dict[str, Any]) -> Setting:
 
 def _largest_on(admin: Client, info: dict[str, Any], loads: list[int]) -> int:
     """The server refuses a threshold that its speculative graphs do not reach."""
-    for load in sorted(loads, reverse=True):
+    # Set arrivals may pile up beyond the largest load, so this goes as far as `specdial set on`.
+    reach = info["internal_states"][0]["specdial"].get("on_threshold", 0)
+    for load in sorted({*loads, reach}, reverse=True):
         with contextlib.suppress(RequestError):
             admin.set(**_forced(Settings(load), info))
             return load
