@@ -116,7 +116,8 @@ def exported(server):
 
 
 def test_every_series_of_the_dashboard_and_the_alerts_is_exported(server):
-    run(server, [Request(prompts(1)[0], 12)], THRESHOLD)  # SGLang's appear with its first tokens
+    # SGLang's series begin with traffic. 0.5.9 does not time a short answer unless it streams.
+    list(server.stream({"input_ids": prompts(1)[0], "sampling_params": greedy(12)}))
     found, wanted = exported(server), monitoring.selectors()
     assert len(wanted) > 10
     for name, equal in wanted:
