@@ -1,7 +1,9 @@
 """The CPU back end's wiring that every release needs."""
 
 import contextlib
+import importlib.util
 import os
+import sys
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
@@ -36,6 +38,12 @@ def install(supply: Callable[[Any], None]) -> None:
     def _(module: Any) -> None:
         wrap(module.Scheduler, "init_model_worker", init_model_worker)
         wrap(module, "run_scheduler_process", _meet_within_the_replica)
+
+    @on_import("torch")
+    def _(module: Any) -> None:
+        if importlib.util.find_spec("specdial_dev"):  # Only a clone has this stand-in.
+            stand_in = importlib.import_module("specdial_dev.cpu.memory_saver")
+            sys.modules["torch_memory_saver"] = stand_in
 
     @on_import("sgl_kernel.speculative")
     def _(module: Any) -> None:
