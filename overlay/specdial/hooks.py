@@ -16,6 +16,7 @@ from specdial.releases import adapters, gate
 from specdial.releases.common import lookup_flags
 from specdial.runtime.requests import accept_rates, opt_out, scoring
 from specdial.runtime.requests.streams import own_top_logprobs, token_by_token
+from specdial.runtime.weights import backup
 from specdial.wrapping import on_import, replace, wrap
 
 
@@ -104,4 +105,6 @@ def prepare(release: str, scheduler: Any) -> Any:
     from specdial.releases.startup import Attachment
 
     gate.check_tree(release)
+    if scheduler.server_args.enable_memory_saver:
+        backup.give_own_pool()
     return Attachment(release, scheduler)

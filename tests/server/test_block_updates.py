@@ -2,39 +2,30 @@
 
 import numpy as np
 import pytest
-import torch
 
 from specdial.tools.gpucheck import tiny as tiny_files
-from specdial.tools.gpucheck import tiny_block
 from support import fleet, since
 from support.runs import ALWAYS, Request, prompts, run
 from support.updates import (
+    ATTENTION,
     copies,
     from_disk,
     from_tensors,
     prefixed,
     rewritten,
     trained,
+    unbiased,
     weights_of,
+    with_a_mask,
 )
 
 pytestmark = pytest.mark.skipif(not since("1.0.1"), reason="other releases refuse them")
 REQUESTS = [Request(prompt, 24) for prompt in prompts(2)]
 GRAPHS = [fleet.LARGEST_GRAPH, 2, "--context-length", 128, "--skip-server-warmup"]
-ATTENTION = "layers.0.self_attn."
 # They cancel, and rounding is the same. Only the draft's K and V show them.
 SCALES = {"k_norm": 2, "q_norm": 1 / 2, "v_proj": 8, "o_proj": 1 / 8}
 DRAFT = "--speculative-draft-model-path"
 LOCAL_BROADCAST = "--enable-dp-attention-local-control-broadcast"
-
-
-def unbiased(folder, method, target, **changes):
-    """As published drafts are. SGLang stacks the projections of all layers only for these."""
-    fleet.BLOCKS[method](folder, target, attention_bias=False, **changes)
-    weights = weights_of(folder)
-    kept = {k: v for k, v in weights.items() if not (ATTENTION in k and k.endswith("bias"))}
-    tiny_files.save_weights(folder / "model.safetensors", kept)
-    return folder
 
 
 @pytest.mark.parametrize("method", ["dflash", *fleet.in_full_only("dspark")])
@@ -60,13 +51,6 @@ def test_the_context_is_written_with_the_new_weights_on_and_off(tiny, tmp_path, 
         assert_context(SCALES["k_norm"], SCALES["v_proj"])
         from_disk(server, rewritten(tiny.target, tmp_path, weights_of(tiny.target)))
         assert_context(1, 1)
-
-
-def with_a_mask(folder, target):
-    unbiased(folder, "dflash", target)
-    mask = {"embedding": torch.ones(tiny_files.WIDTH) / 100, "mask_token_id": tiny_block.MASK}
-    torch.save(mask, folder / "mask_embedding.pt")
-    return folder
 
 
 @pytest.mark.full

@@ -1,6 +1,7 @@
 """At full size our flags cost a launch next to nothing. Each figure is counted, with no GPU."""
 
 import functools
+import sys
 
 import pytest
 
@@ -59,15 +60,22 @@ def without_the_saver():
     """Its package needs a GPU, and changes nothing of what is allocated."""
     from sglang.srt.utils.torch_memory_saver_adapter import TorchMemorySaverAdapter
 
+    from specdial_dev.cpu import memory_saver
+
+    sys.modules["torch_memory_saver"] = memory_saver
     idle = TorchMemorySaverAdapter.create(enable=False)
     TorchMemorySaverAdapter.create = staticmethod(lambda enable: idle)
 
 
 @pytest.mark.full
-def test_the_memory_saver_is_left_with_little_more_than_stock():
-    launch = QWEN.but("--enable-memory-saver")
+@pytest.mark.parametrize(
+    "name", ["qwen3-8b-eagle3", "qwen3-8b-dflash-ring", "deepseek-v3-b200", "nemotron-30b-plain"]
+)
+def test_the_memory_saver_is_left_with_little_more_than_stock(name):
+    launch = LAUNCHES[name].but("--enable-memory-saver")
     stock, ours = (count(launch, mode, before=without_the_saver) for mode in (STOCK, AUTO))
     assert ours.started, ours.log
+    assert ours.cap >= stock.cap
     assert 0 < ours.outside - stock.outside <= ours.reserve <= GIB
     assert "stay on the device when its memory is released" in ours.log
 

@@ -8,10 +8,13 @@ import torch
 from safetensors.torch import load, load_file, save
 
 from specdial.tools.gpucheck import tiny as tiny_files
+from specdial.tools.gpucheck import tiny_block
+from specdial_dev.cpu.memory_saver import SCRAMBLED
 from support import HAS_V1, fleet, since
 from support.upstream import imported
 
 HAS_SESSIONS = since("0.5.21")  # of updates, which also brought the selector
+ATTENTION = "layers.0.self_attn."
 
 
 def weights_of(folder):
@@ -31,6 +34,22 @@ def trained(models, folder):
         name: weight + 0.3 * weight.roll(1, 0) for name, weight in weights_of(models.target).items()
     }
     return fleet.Models(rewritten(models.target, folder, weights), models.draft)
+
+
+def unbiased(folder, method, target, **changes):
+    """As published drafts are. SGLang stacks the projections of all layers only for these."""
+    fleet.BLOCKS[method](folder, target, attention_bias=False, **changes)
+    weights = weights_of(folder)
+    kept = {k: v for k, v in weights.items() if not (ATTENTION in k and k.endswith("bias"))}
+    tiny_files.save_weights(folder / "model.safetensors", kept)
+    return folder
+
+
+def with_a_mask(folder, target):
+    unbiased(folder, "dflash", target)
+    mask = {"embedding": torch.ones(tiny_files.WIDTH) / 100, "mask_token_id": tiny_block.MASK}
+    torch.save(mask, folder / "mask_embedding.pt")
+    return folder
 
 
 def from_disk(server, folder):
@@ -59,6 +78,14 @@ def from_tensors(server, weights, bucket=False, **body):
     serializer = imported("sglang.srt.utils").MultiprocessingSerializer
     body["serialized_named_tensors"] = [serializer.serialize(tensors, output_str=True)]
     _in_a_session(server, "/update_weights_from_tensor", body)
+
+
+def over_a_release(server, weights):
+    """As a trainer on the same GPU does it. The KV cache comes back last, to leave it room."""
+    server.call("/release_memory_occupation", {})
+    server.call("/resume_memory_occupation", {"tags": ["weights"]})
+    from_tensors(server, weights, bucket=True)
+    server.call("/resume_memory_occupation", {"tags": ["kv_cache", "cuda_graph"]})
 
 
 def _be_the_trainer(probe, names, saved):
@@ -124,3 +151,15 @@ def copies(probe):
     found["table"] = worker._full_embed_gpu
     found["stacked"] = getattr(worker._fused_kv_helper, "flat_kv_weight", None)
     return {name: each.detach().numpy().copy() for name, each in found.items() if each is not None}
+
+
+def scrambled(probe):
+    """The parts of an EAGLE-3 server that the memory saver has lost."""
+    target = probe.scheduler.tp_worker.model_runner
+    parts = {
+        "target": target.model.lm_head.weight,
+        "draft": probe.scheduler.draft_worker.draft_worker.draft_runner.model.lm_head.weight,
+        "KV cache": target.token_to_kv_pool.get_key_buffer(0),
+        "table of slots": target.req_to_token_pool.req_to_token[1:],
+    }
+    return {name for name, each in parts.items() if (each.view(torch.uint8) == SCRAMBLED).all()}

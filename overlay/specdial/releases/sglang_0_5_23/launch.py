@@ -33,6 +33,7 @@ from specdial.releases.sglang_0_5_23.widths import (
 )
 from specdial.runtime.upkeep.choice import Facts, Verifier, wanted_off_step, why_verify
 from specdial.runtime.upkeep.coverage import is_sparse
+from specdial.runtime.weights import backup
 
 FIXED_DEPTH = {"Ernie5_5_MoeForCausalLM"}
 
@@ -160,6 +161,8 @@ def review(server_args: Any) -> None:
     refusals.refuse_resolved(args, model_config_of(server_args))
     _refuse_variants(server_args, args)
     lookup_launch.review(server_args, args)
+    if changes := backup.flags(args):
+        declare_resolution(server_args, "specdial", **changes)
     # Some models have a cap of their own, which stands.
     lifts = _may_lift(server_args) and args.max_running_requests == STOCK_MAX_BATCH
     largest = args.cuda_graph_config.decode.max_bs

@@ -8,6 +8,7 @@ from specdial.control.settings import STOCK_MAX_BATCH
 from specdial.errors import check_all
 from specdial.releases.common import config_flag, dispatch, launch, refusals
 from specdial.releases.common.preview import Preview, draft_config
+from specdial.runtime.weights import backup
 
 LIFTS_LATER, STOCK_CAP = "_specdial_lifts_cap", "_specdial_stock_cap"
 OWN_RANGE = "_specdial_own_range"
@@ -76,6 +77,7 @@ def review(args: Any) -> None:
         cause = "its KV cache cannot move accepted tokens between pages"
         raise refusals.tree_refusal(args, target, cause, "--page-size 1")
     vars(args).update(dispatch.limits(args, graph_sizes(args), args.cuda_graph_max_bs, lifts))
+    vars(args).update(backup.flags(args))
 
 
 def graph_sizes(args: Any) -> list[int]:

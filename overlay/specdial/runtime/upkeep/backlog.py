@@ -71,6 +71,8 @@ class Backlog:
         """Each request's table row, first stale position and length. Waits for the device."""
         rows, lens = batch.req_pool_indices.long(), batch.seq_lens.long()
         slots = self.table[rows, : max(req.seqlen for req in batch.reqs)]
+        # Past a request's end the table may hold anything, once its memory has been released.
+        slots = slots.clamp(0, len(self.stale) - 1)
         whole = self.stale[slots.long()].logical_not().cumprod(1, dtype=torch.uint8).sum(1)
         return torch.stack([rows, whole.minimum(lens), lens], dim=1).tolist()
 
