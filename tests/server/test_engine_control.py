@@ -69,7 +69,7 @@ def test_a_new_engine_is_read_and_changed(tiny, tmp_path):
     assert awaited["threshold"] == "auto"
 
 
-def test_the_rollout_example_is_off_and_then_on_before_and_after_an_update(tiny, tmp_path):
+def test_the_rollout_example_is_off_and_then_on_before_and_after_a_release(tiny, tmp_path):
     models = ["--target", tiny.target, "--draft", tiny.draft]
     models += ["--checkpoint", trained(tiny, tmp_path / "trained").target]
     output = output_of(REPO / "examples/rollout.py", *models, folder=tmp_path)
