@@ -68,8 +68,8 @@ def test_doctor_and_the_server_name_each_refusal(tiny, tmp_path):
 
 
 def test_our_refusals_are_named_when_sglang_stops_first(tiny):
-    report = tiny.doctor("chain", "--no-such-flag", "--enable-lora", DRAFT, "/no/d", threshold=-3)
-    assert_names(report["refused"], "--no-such-flag", "--enable-lora", "whole number", "/no/d")
+    report = tiny.doctor("chain", "--no-such-flag", "--pp-size", 2, DRAFT, "/no/d", threshold=-3)
+    assert_names(report["refused"], "--no-such-flag", "--pp-size", "whole number", "/no/d")
 
 
 @pytest.mark.parametrize("flag", ["--model-path", "--model", "--tokenizer-path", DRAFT])

@@ -18,8 +18,6 @@ FLAGS = [
     ("--pp-size 2", OLD + NEW),
     ("--enable-pdmux --chunked-prefill-size -1", OLD + NEW[:5]),
     ("--enable-multi-layer-eagle", OLD + NEW),
-    ("--enable-lora", OLD + NEW),
-    ("--lora-paths mine", OLD + NEW),
     ("--mamba-scheduler-strategy extra_buffer", OLD),
     ("--speculative-algorithm DFLY", NEW[5:]),
     ("--speculative-adaptive", OLD[1:] + NEW),
@@ -51,6 +49,20 @@ def test_a_flag(tiny, flags):
 @pytest.mark.parametrize("variable", here(VARIABLES))
 def test_a_variable(tiny, variable):
     assert variable in refusal(tiny, **{variable: "1"})
+
+
+@pytest.mark.skipif(since("0.5.23"), reason="it serves LoRA")
+@pytest.mark.parametrize("flags", ["--enable-lora", "--lora-paths mine"])
+def test_lora_on_an_earlier_release(tiny, flags):
+    (reason,) = tiny.doctor("ngram", *flags.split())["refused"]
+    assert "specdial does not support LoRA on this SGLang" in reason
+
+
+@pytest.mark.skipif(not since("0.5.23") or since("1.0.1"), reason="it has none, or serves them")
+def test_loras_own_runner_for_experts_on_an_earlier_release(tiny):
+    flags = ["--enable-lora", "--lora-backend", "triton_v2", "--moe-runner-backend", "lora_triton"]
+    (reason,) = tiny.doctor("chain", *flags)["refused"]
+    assert "specdial does not support --moe-runner-backend lora_* on this SGLang" in reason
 
 
 @pytest.mark.skipif(not since("1.0.1"), reason="only this release has the model")

@@ -203,3 +203,29 @@ def lacking_features():
         "cut-fill",
     )
     wrap(fit.Fit, "problems_of", lambda stock, self, name: ["a.py is gone"] * (name in lost))
+
+
+def quick_lora():
+    from support import lora_kernels
+
+    lora_kernels.install()
+
+
+def lora_under_dp_graphs():
+    from support import lora_kernels
+
+    lora_kernels.install()
+    lora_kernels.supply_gathers()
+
+
+def lora_of_triton_v2():
+    from support import lora_kernels
+
+    lora_kernels.supply_triton_v2()
+
+
+def lora_on_experts():
+    from support import loras
+
+    quick_lora()
+    loras.with_experts()

@@ -235,3 +235,15 @@ def penalties_of_the_root():
     on_import("sglang.srt.sampling.penalties")(
         lambda module: wrap(module.PenaltyRows, "apply_verify", of_the_root)
     )
+
+
+def segments_of_the_full_depth(depth=1):
+    """This depth's steps write their adapters where the full depth's graphs look for them."""
+
+    def change(attached):
+        depths = attached.driver.depths
+        backend = depths.target.lora_manager.lora_backend
+        for _, assigned in depths.at(depth).part(backend).changes:
+            del assigned["cuda_graph_batch_info"]
+
+    after_attaching(change)

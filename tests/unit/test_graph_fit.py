@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from specdial.control.settings import Settings
 from specdial.runtime.graphs import fit
-from specdial.runtime.graphs.memory import Setup, estimate
+from specdial.runtime.graphs.memory import Lora, Setup, estimate
 from specdial.runtime.graphs.plan import GraphPlan, Stock
 from specdial.runtime.graphs.thinning import thinned
 from specdial.tools.simulation.server import GRAPH_SIZES, TARGET
@@ -130,3 +130,13 @@ def test_a_block_drafts_logits_are_reserved():
 
 def test_dp_ranks_share_a_steps_tokens():
     assert auto(ranks=8).limits == {1: 512, 2: 85, 3: 64, 5: 48, 7: 48}
+
+
+def test_lora_reserves_each_depths_segments_and_the_growth_of_one_slab():
+    plan, setup = threshold(8), sizes_of()
+    tokens = {depth: sizes[-1] * plan.widths[depth] for depth, sizes in plan.of_target.items()}
+    stock = 48 * 4
+    plain, adapted = (estimate(plan, each) for each in (setup, replace(setup, lora=Lora(7, 3, 5))))
+    segments, slab = 7 + 3 * (sum(tokens.values()) - stock), 5 * (tokens[0] - stock)
+    assert adapted.tensors - plain.tensors == segments + slab
+    assert adapted.in_graphs > plain.in_graphs

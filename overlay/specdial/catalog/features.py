@@ -11,6 +11,7 @@ from specdial.errors import SpecdialError
 
 CORE = "core"  # without it apply-patches refuses the tree
 HYBRID, WINDOWS, WEIGHT_UPDATES, LOOKUP = "hybrid", "windows", "weight-updates", "lookup"
+LORA, LORA_RUNNERS = "lora", "lora-runners"
 DECODE, FILL, CUT_FILL = "decode", "fill", "cut-fill"  # without these a server is only slower
 
 
@@ -30,6 +31,8 @@ FEATURES = {
     "dp-attention": Feature("DP attention"),
     HYBRID: Feature("hybrid (Mamba) models"),
     "replay-ssm": Feature("--enable-linear-replayssm-spec"),
+    LORA: Feature("LoRA"),
+    LORA_RUNNERS: Feature("--moe-runner-backend lora_*"),
     WINDOWS: Feature("sliding windows"),
     "records": Feature("returning routed experts"),
     "priority": Feature("priority scheduling"),

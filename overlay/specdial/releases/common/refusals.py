@@ -19,8 +19,6 @@ ALGORITHMS = tuple(method.algorithm for method in methods.every())
 UNSUPPORTED = (
     "speculative_adaptive",
     "enable_multi_layer_eagle",
-    "enable_lora",  # its graph metadata is shared, and holds one draft width
-    "lora_paths",
     "enable_paged_experts",  # sized for one draft width
     "enable_pdmux",
     "enable_hisparse",

@@ -69,6 +69,14 @@ class BaseRehearsal(ABC):
     def commit(self, req: Any, length: int) -> None:
         """Notes that this many of the request's positions are written."""
 
+    def give_adapters(self, reqs: list[Any], first: int) -> None:  # noqa: B027
+        """LoRA's, by each request's place among the prompts. `first` is that of the first."""
+
+    @property
+    def unchecked(self) -> list[str]:
+        """What its requests cannot show, and why."""
+        return []
+
     def proposing(self) -> contextlib.AbstractContextManager[None]:
         """In this block the worker verifies the director's drafts in place of its own."""
         return proposals.replacing(self.scheduler.draft_worker, self.director)
@@ -112,12 +120,13 @@ class BaseRehearsal(ABC):
         outcome = Outcome({}, [], set())
         # Requests that only prefill need not share a pass.
         apart = not steps and sum(map(len, prompts)) > self.chunk
-        for group in [[prompt] for prompt in prompts] if apart else [prompts]:
+        for first, group in enumerate([[prompt] for prompt in prompts] if apart else [prompts]):
             with self._leaving_nothing(), self._watching_target(), self.proposing():
                 reqs = [
                     self.request(f"specdial-self-check-{index}", prompt, self._params(edited))
                     for index, prompt in enumerate(group)
                 ]
+                self.give_adapters(reqs, first)
                 self.director.cues = []
                 if len(reqs) == 1:
                     self._prefill_all_but_the_last_chunk(reqs[0], prefill)

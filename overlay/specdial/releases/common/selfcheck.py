@@ -97,7 +97,7 @@ class Checker:
 
             length, unchecked = _long_prompt(rehearsal, rehearsal.room(1, *shape))
             proof = Proof(check(*PROMPT_LENGTHS[:requests]), check(length) if length else None)
-            proof.unchecked += unchecked
+            proof.unchecked += [*unchecked, *rehearsal.unchecked]
             reaches = {
                 mode: int(min(requests, self.budget.plan.reach(depth_of(mode))))
                 for mode in set(switch.modes) - {full}

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from specdial.catalog import methods
-from specdial.releases.common import launch
+from specdial.releases.common import launch, lora_memory
 from specdial.releases.common.preview import Preview
 from specdial.runtime.graphs.backend_memory import FLASH_ATTENTION, OURS_ON_CPU, Model, power_of_two
 from specdial.runtime.graphs.memory import Setup
@@ -46,6 +46,7 @@ def setup(preview: Preview, choice: Choice) -> Setup:
         shares_tables=shares_tables,
         pads=not args.disable_cuda_graph_padding,
         draft_probabilities=getattr(args, "speculative_use_rejection_sampling", False),
+        lora=lora_memory.of(args, preview.target),
         on_gpu=args.device != "cpu",
     )
 

@@ -98,6 +98,10 @@ def _supply(scheduler: Any) -> None:
     from specdial.cpu import backend, interpreter, sgl_kernel
 
     flags = scheduler.server_args
+    if flags.enable_lora or flags.lora_paths:
+        from specdial.releases.sglang_0_5_23 import cpu_lora
+
+        cpu_lora.supply()
     cpu.supply_attention("intel_amx", backend.StagedBackend, backend.StagedDraftStepsBackend, flags)
     if mambaish_config(scheduler.model_config) or get_spec().speculative_use_rejection_sampling:
         interpreter.install()  # their rarer kernels are SGLang's own

@@ -16,7 +16,7 @@ from sglang.srt.runtime_context import get_context, get_exec, get_spec
 from sglang.srt.speculative import eagle_draft_extend_cuda_graph_runner, eagle_worker_v2
 from sglang.srt.speculative.frozen_kv_mtp_cuda_graph_runner import FrozenKVMTPCudaGraphRunner
 
-from specdial.releases.sglang_0_5_23 import cutting
+from specdial.releases.sglang_0_5_23 import cutting, lora
 from specdial.releases.sglang_0_5_23.bounds import HostBounds
 from specdial.releases.sglang_0_5_23.decode import Decoder, can_decode
 from specdial.releases.sglang_0_5_23.draft import Draft
@@ -117,7 +117,8 @@ class BaseDepths(ABC):
 
     @torch.no_grad()
     def _build_one(self, depth: int) -> None:
-        self._record(depth)
+        with self.variants[depth].recording(*lora.owners(self.target)):
+            self._record(depth)
         self.variants[depth].changes[:0] = self.config_of(depth).changes
 
     def config_of(self, depth: int) -> Variant:
@@ -221,7 +222,8 @@ class Depths(BaseDepths):
     def _note_decoding(self) -> None:
         """An off step swaps only the target's side, unless the draft runs an extend."""
         extends = self.built_for is not Extend.NONE
-        self.decoding = self.variants[0] if extends else self.variants[0].part(self.target)
+        of_target = self.variants[0].part(self.target, *lora.owners(self.target))
+        self.decoding = self.variants[0] if extends else of_target
 
     def follow_upkeep(self) -> None:
         """A draft whose fill has failed a check needs other graphs for its off steps."""

@@ -8,6 +8,7 @@ from sglang.srt.arg_groups import model_override_base, speculative_hook
 from sglang.srt.arg_groups.model_override_base import model_config_of, resolving_view
 from sglang.srt.arg_groups.overrides import declare_resolution
 from sglang.srt.environ import envs
+from sglang.srt.model_executor.cuda_graph_config import Backend
 
 from specdial.catalog import features
 from specdial.control.settings import LOOKUP, LOOKUP_DEPTHS, MAX_BATCH, STOCK_DEPTH, flag
@@ -89,6 +90,10 @@ def _refuse_other_work(args: Any, target: Any) -> None:
         raise cannot_run_alone(
             "SGLANG_OPT_USE_ONLINE_COMPRESS cannot take a guess back", "Unset it"
         )
+    graphs = args.cuda_graph_config.decode.backend != Backend.DISABLED
+    if graphs and (args.enable_lora or args.lora_paths) and args.lora_backend == "torch_native":
+        reason = "the graphs of --lora-backend torch_native hold one token for each request"
+        raise cannot_run_alone(reason, "Choose another backend")
     if args.speculative_ngram_external_corpus_path is not None:
         raise cannot_run_alone("it takes no corpus", "Add --speculative-algorithm NGRAM")
 

@@ -9,6 +9,7 @@ from sglang.srt.runtime_context import get_spec
 
 from specdial.releases.common.lookup_flags import is_alone
 from specdial.releases.common.rehearsal import BaseRehearsal
+from specdial.releases.sglang_0_5_23 import lora
 from specdial.releases.sglang_0_5_23.driver import BaseDriver
 from specdial.releases.sglang_0_5_23.names import set_chunk
 from specdial.runtime.lookup.proposer import Lookup
@@ -24,6 +25,19 @@ class Rehearsal(BaseRehearsal):
         req.init_next_round_input(self.scheduler.tree_cache)
         self.cut(req, 0, len(prompt))
         return req
+
+    def give_adapters(self, reqs: list[Any], first: int) -> None:
+        if (manager := self.target.lora_manager) is not None:
+            ids = lora.for_self_check(manager)
+            manager.fetch_new_loras(set(ids))  # With overlapped loading, no step would.
+            for place, req in enumerate(reqs, first):
+                req.lora_id = ids[place % len(ids)]
+
+    @property
+    def unchecked(self) -> list[str]:
+        manager = self.target.lora_manager
+        lacks_one = manager is not None and not manager.lora_refs
+        return ["LoRA, since --lora-paths names no adapter"] * lacks_one
 
     def cut(self, req: Any, start: int, end: int) -> None:
         set_chunk(req, start, end, self.scheduler.req_to_token_pool.req_to_token)

@@ -21,7 +21,7 @@ from specdial.releases.common import lookup_flags, reserve
 from specdial.releases.common.budget import GraphBudget
 from specdial.releases.common.launch import read_settings
 from specdial.releases.common.workers import driver_builder
-from specdial.releases.sglang_0_5_23 import names, pool, recurrent, sampling, stock_limits
+from specdial.releases.sglang_0_5_23 import lora, names, pool, recurrent, sampling, stock_limits
 from specdial.releases.sglang_0_5_23.bounds import mrope_by_offsets
 from specdial.releases.sglang_0_5_23.depths import GraphSizes
 from specdial.releases.sglang_0_5_23.driver import CaptureSite
@@ -53,6 +53,8 @@ class Wiring:
         self.sizes = GraphSizes(self.capture)
         if self.method.drafts_a_block:
             self.sizes.share_the_draft()
+        if self.preview.args.enable_lora:
+            lora.size_for_depths(self.preview.args, self.capture)
         self.tables = SharedTables(self.capture)
         wrap(KVCacheConfigurator, "_profile_available_bytes", self._reserve)
         wrap(EagerRunner, "_autotune_buffers", self._tuning_buffers)

@@ -25,6 +25,19 @@ EXECUTABLE_FOR_A_LAYER = 128 << 10
 EACH_INPUT = 80  # bytes of a token's id, positions and slot in a runner
 # Whose tables they are. The three take turns within a step, so they share none.
 TARGET, PROPOSAL, EXTEND = "target", "proposal", "extend"
+LORA_KERNELS = 1.5  # times as many in a layer: two for each of its four projections
+
+
+class Lora(NamedTuple):
+    """What LoRA adds for the target's graphs."""
+
+    depth_bytes: int = 0  # that each depth takes
+    token_bytes: int = 0  # and each token of its largest graph
+    slab_bytes: int = 0  # of each token of the largest graph of all, in the experts' scratch
+    graphs: int = 1  # for each size. The base model may have its own.
+
+
+NO_LORA = Lora()
 
 
 @dataclass(frozen=True)
@@ -47,6 +60,7 @@ class Setup:
     draft_probabilities: bool = False  # as rejection sampling keeps them, for each draft token
     drafts_a_block: bool = False  # in one pass, whose graphs all depths share
     shares_kv: bool = False  # the draft reads the target's KV, so it has no extend
+    lora: Lora = NO_LORA
 
 
 class Estimate(NamedTuple):
@@ -150,8 +164,9 @@ def _tensors(runners: list[Runner], cap: int, setup: Setup) -> int:
     needed = sum(_own(runner, cap, setup) for runner in runners)
     needed += sum(_shared(runners, setup).values())
     needed += cap * (setup.target.context * 4 + setup.request_bytes)
+    rows = max(runner.tokens for runner in runners if not runner.drafts)
+    needed += rows * setup.lora.slab_bytes
     if setup.one_worker:  # all graphs write their logits into one buffer for each vocabulary
-        rows = max(runner.tokens for runner in runners if not runner.drafts)
         needed += rows * 4 * sum({runner.model.vocabulary for runner in runners})
     return needed
 
@@ -171,7 +186,13 @@ def _own(runner: Runner, cap: int, setup: Setup) -> int:
         token += 2 * tapped  # its own states, and the inputs of the graph that writes the context
     if not setup.one_worker and runner.role is not Role.DRAFT_STEPS:
         token += runner.model.vocabulary * 4
-    return _backend(runner, cap, setup) + runner.tokens * token
+    return _backend(runner, cap, setup) + runner.tokens * token + _lora(runner, setup)
+
+
+def _lora(runner: Runner, setup: Setup) -> int:
+    if runner.drafts or not runner.sizes:
+        return 0
+    return setup.lora.depth_bytes + runner.tokens * setup.lora.token_bytes
 
 
 def _in_graphs(runner: Runner, setup: Setup) -> int:
@@ -182,6 +203,8 @@ def _in_graphs(runner: Runner, setup: Setup) -> int:
         needed += rows * runner.steps * setup.target.vocabulary * 4
     if setup.drafts_a_block and runner.drafts:
         needed += runner.requests * (runner.width - 1) * setup.draft_logit_bytes
+    adapted = setup.lora != NO_LORA and not runner.drafts
     if setup.on_gpu:
-        needed += len(runner.sizes) * runner.backends * model.layers * EXECUTABLE_FOR_A_LAYER
-    return needed
+        layer = int(EXECUTABLE_FOR_A_LAYER * (LORA_KERNELS if adapted else 1))
+        needed += len(runner.sizes) * runner.backends * model.layers * layer
+    return needed * (setup.lora.graphs if adapted else 1)

@@ -47,10 +47,10 @@ class Variant:
                 del now[name]
             now.update(old)
 
-    def part(self, owner: Any) -> "Variant":
-        """The changes to one object alone."""
-        part = Variant()
-        part.changes = [change for change in self.changes if change[0] is owner.__dict__]
+    def part(self, *owners: Any) -> "Variant":
+        """The changes to these objects alone."""
+        part, wanted = Variant(), {id(vars(owner)) for owner in owners}
+        part.changes = [change for change in self.changes if id(change[0]) in wanted]
         return part
 
     def values(self, name_part: str) -> list[Any]:
