@@ -42,7 +42,7 @@ def test_a_worker_that_is_listed_for_each_rank_is_asked_once_and_with_its_own_ke
     with router.running([f"{u}@{r}" for u in urls for r in (0, 1)], *flags, key="list") as front:
         code, out, err = command("set", 4, front.url, *keys)
         assert (code, out, thresholds(*workers)) == (1, "", [8] * 4)
-        assert "This router answered 401. Give its key with --router-key." in err
+        assert "It answered 401 on /workers. Give the router's key with --router-key." in err
 
         code, out, err = command("set", 4, front.url, urls[0], *keys, "--router-key", "list")
     assert (code, err, thresholds(*workers)) == (0, "", [4] * 4)
@@ -89,6 +89,40 @@ def test_a_server_that_guards_every_route_is_not_taken_for_a_router(replica, com
     server = replica(keys=dict.fromkeys((LIST, INFO, CHANGE), "one"))
     assert command("set", 4, server.url, "--admin-api-key", "one")[0] == 0
     assert command("status", server.url, "--api-key", "one", "--router-key", "other")[0] == 0
+
+
+@pytest.mark.parametrize("answer", [400, 403, 405])
+def test_nor_is_one_behind_a_proxy_that_bars_other_routes(replica, command, answer):
+    assert command("set", 4, replica(fixed={LIST: (answer, {})}).url)[0] == 0
+
+
+@pytest.mark.parametrize("keys", [{}, dict.fromkeys((LIST, INFO, "/metrics"), "read")], ids=str)
+def test_the_routers_key_goes_to_no_server(replica, command, keys):
+    named, listed = replica(keys=keys), replica(keys=keys)
+    front = replica(keys={LIST: "list"}, fixed=listing(listed.url))
+    for given in (["--api-key", "read"], ["--api-key", "wrong"], []):
+        command("set", 4, front.url, named.url, "--router-key", "list", *given)
+    assert thresholds(named, listed) == [4, 4]
+    assert "Bearer list" not in {key for each in (named, listed) for _, key in each.keys_seen}
+    assert {path for path, key in front.keys_seen if key == "Bearer list"} == {LIST}
+
+
+@pytest.mark.parametrize(
+    ("answer", "given", "fault"),
+    [
+        (401, ["--api-key", "read", "--router-key", "wrong"], "with --router-key"),
+        (401, ["--admin-api-key", "read"], "with --router-key"),
+        (403, ["--api-key", "read", "--router-key", "a user's"], "403 on /workers"),
+        (503, ["--api-key", "read"], "It answered 503"),
+    ],
+)
+def test_one_worker_is_not_shown_for_a_router_that_lists_none(
+    replica, command, answer, given, fault
+):
+    """Later routers pass /server_info on to one worker, with the caller's key."""
+    front = replica(keys={INFO: "read"}, fixed={LIST: (answer, {})})
+    code, out, err = command("status", front.url, "--json", *given)
+    assert (code, json.loads(out)["servers"][0]["ranks"], fault in err) == (1, [], True)
 
 
 @pytest.mark.parametrize("answer", [(501, {}), (404, b"")])

@@ -160,7 +160,7 @@ class Servers:
     def __init__(self, args: argparse.Namespace) -> None:
         """Every URL is checked before any server is asked."""
         self.key, self.admin_key = addresses.keys(args)
-        self.router_key = addresses.router_key(args) or self.key
+        self.router_key = addresses.router_key(args)
         self.timeout = args.timeout
         self.urls = dict.fromkeys(_base(url, place) for place, url in enumerate(args.urls, 1))
 
@@ -181,10 +181,12 @@ class Servers:
 
     def _behind(self, url: str) -> list[Replica | Answer]:
         """The servers that this URL stands for, and an answer for each fault in finding them."""
-        client = Client(url, self.router_key, self.timeout)
+        keys = dict.fromkeys([self.key, self.key or self.admin_key])
+        as_server = [Client(url, key, self.timeout) for key in keys]
+        as_router = Client(url, self.router_key or self.key, self.timeout)
         try:
-            with _explained(client):
-                workers = routers.workers(client)
+            with _explained(as_router):
+                workers = routers.workers(as_server, as_router)
         except SpecdialError as error:
             return [Answer(url, [], one_line(error))]
         if workers is None:

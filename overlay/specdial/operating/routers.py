@@ -10,14 +10,45 @@ from specdial.operating.client import Client, RequestError
 
 IN_METRICS = re.compile(r'^sgl_router_worker_health\{.*?worker_url="(.*?)"', re.MULTILINE)
 DP_RANK = re.compile(r"@\d+$")  # Under --dp-aware, a worker is listed once for each rank.
+REFUSED = (401, 403)
 
 
-def workers(client: Client) -> list[str] | None:
-    """Their URLs as the router has them, or None if this is no router."""
-    listed = _listed(client)
+def workers(as_server: list[Client], as_router: Client) -> list[str] | None:
+    """Their URLs as the router has them, or None if this is no router.
+
+    The clients have one URL: with each key that may open a server, and with the router's key.
+    """
+    listed = _found(as_server, as_router)
     if listed == []:
         raise SpecdialError("This router lists no workers. Wait until they have started.")
     return listed and sorted({DP_RANK.sub("", url) for url in listed})
+
+
+def _found(as_server: list[Client], as_router: Client) -> list[str] | None:
+    """The router's key can add workers, so it goes only to what has shown itself to be a router."""
+    for client in as_server:
+        try:
+            return _listed(client)
+        except RequestError as error:
+            if error.status not in REFUSED:
+                raise
+            if error.status == 403 and as_router.key == client.key:
+                return None  # A proxy may let only a server's own routes through.
+            # A server has one key for both routes.
+            if _read(client, "/server_info")[0] != error.status:
+                return _unlocked(as_router)
+    return None
+
+
+def _unlocked(router: Client) -> list[str] | None:
+    try:
+        return _listed(router)
+    except RequestError as error:
+        if error.status not in REFUSED:
+            raise
+        raise SpecdialError(
+            f"It answered {error.status} on /workers. Give the router's key with --router-key."
+        ) from None
 
 
 def _listed(client: Client) -> list[str] | None:
@@ -25,14 +56,11 @@ def _listed(client: Client) -> list[str] | None:
     try:
         listing = client.call("/workers")
     except RequestError as error:
-        # A server has one key for both routes.
-        if error.status == 401 and _read(client, "/server_info")[0] != 401:
-            raise SpecdialError(
-                "This router answered 401. Give its key with --router-key."
-            ) from None
         # sgl-router lacks the route, and names its workers only in its metrics.
         if error.status == 501 or (error.status == 404 and not error.body):
             return IN_METRICS.findall(_read(client, "/metrics")[1]) or None
+        if error.status in REFUSED or error.status >= 500:
+            raise
         return None
     except (ValueError, RecursionError):
         return None
