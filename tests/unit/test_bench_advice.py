@@ -191,6 +191,16 @@ def test_a_running_server_is_told_what_its_setting_costs_and_how_to_change_it(ow
     assert text.endswith("run: specdial set 10 URL")
 
 
+def test_larger_loads_are_not_asked_of_a_server_that_has_no_graphs_for_them():
+    loads = dict.fromkeys([1, 32, 64], 1)
+    result = measured({1: 2, 32: 1.2}, own=EIGHT, plain=loads, control=loads)
+    assert (result.summary["flag"], result.summary["rerun"]) == (None, None)
+    text = report.text(result)
+    assert "a threshold of 32 speculates only where that won" in text
+    assert text.endswith("a larger --speculative-max-batch-size, and measure again.")
+    assert measured({1: 2, 32: 1.2}, own=EIGHT).summary["rerun"] == "--loads 1 32 64 128"
+
+
 def timed(gains, **more):
     """Each burst takes 2 s for each root of its load, and all else 100 s."""
     result = measured(gains, **more)

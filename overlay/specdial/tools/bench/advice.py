@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from specdial.control.settings import THRESHOLD, flag
+from specdial.control.settings import MAX_BATCH, THRESHOLD, flag
 from specdial.tools.bench.records import Own, Ratio
 
 USE, REMOVE, UNSURE = "use", "remove the draft", "not enough evidence"
@@ -134,12 +134,23 @@ def advise(evidence: list[Evidence], run: Run) -> Advice:
     if own and (held := _holds("threshold", evidence)):
         why = f"speculation wins {wins[0].label}, and the server's own setting {held}"
         return Advice(USE, why, own["flags"])
+    if sweep and sweep[-1].gain.low > 1 and _outgrows_the_graphs(evidence, sweep[-1], run):
+        why = (
+            f"speculation still wins {sweep[-1].label}, and this server has no graphs for the "
+            f"next load. Restart it with a larger {flag(MAX_BATCH)}, and measure again"
+        )
+        return Advice(UNSURE, why)
     if sweep:
         return _from_the_sweep(sweep, others, run, compared)
     if run.threshold and (held := _holds("threshold", evidence)):
         return _use(run.threshold, f"speculation wins {wins[0].label}, and that threshold {held}")
     why = f"speculation wins {wins[0].label}, but only a sweep can place a threshold"
     return Advice(UNSURE, why, rerun="--parts sweep trace")
+
+
+def _outgrows_the_graphs(evidence: list[Evidence], last_on: Evidence, run: Run) -> bool:
+    """Whether a running server had to sit out a larger load with speculation held on."""
+    return run.live and any(p.part == "sweep" and p.load > last_on.load for p in evidence)
 
 
 def may_have_drifted(points: list[Evidence], run: Run) -> bool:
