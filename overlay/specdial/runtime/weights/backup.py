@@ -11,7 +11,7 @@ from specdial.catalog import features
 from specdial.wrapping import wrap
 
 
-def flags(args: Any) -> dict[str, bool]:
+def flags(args: Any) -> dict[str, Any]:
     """What a launch must add. One that takes no updates needs a backup of all weights anyway."""
     if args.enable_memory_saver and features.WEIGHT_UPDATES not in features.lacking:
         return {"enable_draft_weights_cpu_backup": True}
