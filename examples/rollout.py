@@ -14,7 +14,7 @@ from pathlib import Path
 
 import sglang
 from torch import Tensor
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, logging
 
 import specdial
 
@@ -43,6 +43,7 @@ def roll_out(engine: sglang.Engine, title: str) -> list[str]:
 
 def train(checkpoint: str) -> list[tuple[str, Tensor]]:
     """A trainer would learn from the answers here, with the device to itself."""
+    logging.disable_progress_bar()  # Its lock would outlive the engine, and end in a traceback.
     model = AutoModelForCausalLM.from_pretrained(checkpoint, dtype="auto")
     return [(name, weight.detach()) for name, weight in model.named_parameters()]
 

@@ -48,7 +48,7 @@ def output_of(script, *arguments, folder):
     variables = {**os.environ, **CPU_ENVIRONMENT, "TMPDIR": str(folder)}
     command = [sys.executable, script, *arguments]
     done = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=900)
-    assert done.returncode == 0, done.stderr
+    assert done.returncode == 0 and "resource_tracker" not in done.stderr, done.stderr
     return done.stdout
 
 
