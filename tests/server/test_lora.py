@@ -213,6 +213,14 @@ def test_dp_attention_with_an_idle_rank(tmp_path, worker):
         options = {"threshold": SCHEDULE, "condition": "lora_under_dp_graphs"}
         with adapted.start(worker, flags=flags, **options) as server:
             assert {0, 1, 3} <= assert_every_mode(adapted, server, **{fleet.RANK_KEY: 0})
+            # The busy rank now has no graph, although the idle rank's batch would fit in one.
+            names = [*NAMES, *reversed(NAMES)]
+            requests = [Request(text, 6) for text in prompts(len(names))]
+            for mode in (3, 0):
+                server.probe_all("call", hold, mode)
+                large = run(server, requests, "keep", lora_path=names, **{fleet.RANK_KEY: 0})
+                assert large.tokens == adapted.expected(requests, names)
+                assert (mode, False) in {(step["depth"], step["graph"]) for step in large.steps}
 
 
 @newest

@@ -216,6 +216,7 @@ def lora_under_dp_graphs():
 
     lora_kernels.install()
     lora_kernels.supply_gathers()
+    lora_kernels.leave_ranks_uneven()
 
 
 def lora_of_triton_v2():

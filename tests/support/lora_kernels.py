@@ -74,6 +74,13 @@ def supply_gathers():
     replace(parallel_state, inplace_all_reduce=total)
 
 
+def leave_ranks_uneven():
+    """As among three ranks or more, a step with no graph does not pad an idle rank."""
+    from sglang.srt.layers import dp_attention
+
+    replace(dp_attention, _decode_sum_len_fits_custom_all_reduce=lambda tokens: 0 in tokens)
+
+
 def supply_triton_v2():
     """It makes its tables only on CUDA, and the interpreter widens some of its masks."""
     from sglang.kernels.ops.lora.common import lora_b

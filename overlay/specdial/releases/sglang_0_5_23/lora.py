@@ -8,7 +8,7 @@ from typing import Any
 
 from specdial.runtime.base import ModelRunner
 from specdial.runtime.graphs.capture import Capture
-from specdial.wrapping import replace, wrap
+from specdial.wrapping import replace, swapped, wrap
 
 
 def owners(target: ModelRunner) -> tuple[Any, ...]:
@@ -39,6 +39,20 @@ def _new_buffers(backend: Any, tokens: int) -> bool:
     if backend._moe_cg_buffer_init_args is not None:
         backend.init_cuda_graph_moe_buffers(tokens, *backend._moe_cg_buffer_init_args)
     return False
+
+
+def route_eager_steps_alike() -> None:
+    """Under DP attention SGLang prepares a rank's adapters for a graph if its own batch fits one.
+
+    A busier rank may have outgrown this depth's graphs, and the two would make different gathers.
+    """
+    from sglang.srt.model_executor import model_runner
+
+    def prepare(stock: Any, runner: ModelRunner, batch: Any) -> None:
+        with swapped(batch, can_run_decode_cuda_graph=False):
+            stock(runner, batch)
+
+    wrap(model_runner.ModelRunner, "_prepare_eager_forward_batch", prepare)
 
 
 def for_self_check(manager: Any) -> list[str | None]:

@@ -55,6 +55,7 @@ class Wiring:
             self.sizes.share_the_draft()
         if self.preview.args.enable_lora:
             lora.size_for_depths(self.preview.args, self.capture)
+            lora.route_eager_steps_alike()
         self.tables = SharedTables(self.capture)
         wrap(KVCacheConfigurator, "_profile_available_bytes", self._reserve)
         wrap(EagerRunner, "_autotune_buffers", self._tuning_buffers)
