@@ -11,6 +11,7 @@ from support.updates import (
     copies,
     from_disk,
     from_tensors,
+    mask_row,
     prefixed,
     rewritten,
     trained,
@@ -51,6 +52,18 @@ def test_the_context_is_written_with_the_new_weights_on_and_off(tiny, tmp_path, 
         assert_context(SCALES["k_norm"], SCALES["v_proj"])
         from_disk(server, rewritten(tiny.target, tmp_path, weights_of(tiny.target)))
         assert_context(1, 1)
+
+
+@pytest.mark.full
+def test_the_mask_returns_to_a_table_that_takes_adapters(tiny, tmp_path):
+    draft, new = with_a_mask(tmp_path / "draft", tiny.target), trained(tiny, tmp_path / "new")
+    lora = ["--enable-lora", "--max-lora-rank", 8, "--lora-target-modules", "embed_tokens"]
+    flags = [*lora, fleet.SKIP_SELF_CHECK, "--skip-server-warmup"]
+    with tiny.start("dflash", DRAFT, draft, *flags) as server:
+        mask = server.probe("call", mask_row)
+        from_tensors(server, weights_of(new.target))
+        assert server.probe("call", mask_row) == mask == pytest.approx([0.01] * tiny_files.WIDTH)
+        assert run(server, REQUESTS, ALWAYS).tokens == new.greedy(REQUESTS)
 
 
 @pytest.mark.full

@@ -153,6 +153,11 @@ def copies(probe):
     return {name: each.detach().numpy().copy() for name, each in found.items() if each is not None}
 
 
+def mask_row(probe):
+    table = probe.scheduler.tp_worker.model_runner.model.get_input_embeddings()
+    return table.weight[tiny_block.MASK].tolist()
+
+
 def scrambled(probe):
     """The parts of an EAGLE-3 server that the memory saver has lost."""
     target = probe.scheduler.tp_worker.model_runner

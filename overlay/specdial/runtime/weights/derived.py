@@ -142,8 +142,10 @@ class Derived:
     def _merge_mask(self) -> None:
         if self.mask is None:
             return
-        table, token = self.target.model.get_input_embeddings(), self.worker._mask_token_id
-        shard = table.shard_indices
+        from sglang.srt.lora.layers import unwrap_lora_layer
+
+        table = unwrap_lora_layer(self.target.model.get_input_embeddings())
+        token, shard = self.worker._mask_token_id, table.shard_indices
         if shard.org_vocab_start_index <= token < shard.org_vocab_end_index:
             table.weight.data[token - shard.org_vocab_start_index].copy_(self.mask)
 
