@@ -31,6 +31,8 @@ def write(
                 if name.rpartition(".")[2] not in modules or of_mtp in name:
                     continue
                 outputs, inputs = stored.get_slice(f"{name}.weight").get_shape()
+                if name.endswith("embed_tokens"):  # It has a row for each input.
+                    outputs, inputs = inputs, outputs
                 weights.random(f"base_model.model.{name}.lora_A", rank, inputs, 1)
                 weights.random(f"base_model.model.{name}.lora_B", outputs, rank, gain / SCALING)
     folder.mkdir(parents=True, exist_ok=True)

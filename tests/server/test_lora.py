@@ -92,6 +92,14 @@ def assert_own_buffers(server):
     assert all(0 < sum(held.values()) <= reserved for held, _, reserved in found.values())
 
 
+def test_doctor_reserves_for_adapters_however_they_are_asked_for(adapted):
+    without, implied, enabled = (
+        adapted.models.doctor("overlap", *flags, environment=fleet.GRAPHS)["graphs"]
+        for flags in ([], adapted.flags, [*adapted.flags, "--enable-lora"])
+    )
+    assert without["reserved_bytes"] < implied["reserved_bytes"] == enabled["reserved_bytes"]
+
+
 def test_doctor_refuses_what_sglang_does(adapted):
     assert adapted.models.doctor("overlap", *adapted.flags)["ok"]
     (reason,) = adapted.models.doctor("draft-model", *adapted.flags)["refused"]
@@ -176,6 +184,27 @@ def test_eagle_and_mtp(tmp_path, write):
         assert {0, 1, 3} <= assert_every_mode(adapted, server)
 
 
+@newest
+@pytest.mark.full
+def test_two_ranks_load_adapters_of_the_tables_that_the_draft_shares(tmp_path):
+    """They load beside the steps, into too few slots for all, and one is unloaded."""
+    target, draft, algorithm = architectures.eagle(tmp_path)
+    adapted = loras.Adapted(fleet.Models(target, draft), tmp_path, ("embed_tokens", "lm_head"), 1)
+    requests = [Request(prompt, 10) for prompt in prompts(len(NAMES), longest=5)]
+    expected = adapted.greedy(requests)
+    base = adapted.models.greedy(requests)
+    assert [a == b for a, b in zip(expected, base, strict=True)] == [False, True, False]
+    flags = ["--speculative-algorithm", algorithm, "--tp-size", 2, "--enable-lora-overlap-loading"]
+    slots = ["--max-device-loras", 2, "--max-host-loras", 4]
+    with adapted.start("overlap", *flags, *slots, sizes=(2,)) as server:
+        assert server.probe("status")["draft_upkeep"] == "fill"
+        flipped = run(server, requests, Flip(0.4), lora_path=NAMES)
+        assert flipped.tokens == expected
+        assert flipped.counters["switches"] > 2
+        assert server.call("/unload_lora_adapter", {"lora_name": NAMES[0]})["success"]
+        assert run(server, requests[1:], Flip(0.4), lora_path=NAMES[1:]).tokens == expected[1:]
+
+
 @pytest.mark.full
 def test_each_depth_has_routing_buffers_for_the_experts(adapted):
     """SGLang would empty one depth's as it made the next one's, and never makes them larger."""
@@ -231,9 +260,7 @@ def test_sglangs_own_kernels_on_every_projection_and_the_head(tmp_path, backend)
     adapted = loras.Adapted(fleet.Models(target, None), tmp_path, (*PROJECTIONS, "lm_head"))
     flags = ["--lora-backend", backend, fleet.SKIP_SELF_CHECK]
     requests = [Request(prompt, 4) for prompt in prompts(len(NAMES), longest=5)]
-    expected = [
-        adapted.merged(name).greedy([each])[0] for name, each in zip(NAMES, requests, strict=True)
-    ]
+    expected = adapted.greedy(requests)
     assert expected != adapted.models.greedy(requests)
     options = {"sizes": (4,), "threshold": "2:3,3:1", "condition": "lora_of_triton_v2"}
     with adapted.start("lookup", *flags, **options) as server:

@@ -54,8 +54,14 @@ class Adapted:
         for key in (key for key in halves if ".lora_A" in key):
             own = key.removeprefix("base_model.model.").replace(".lora_A", "")
             update = halves[key.replace(".lora_A", ".lora_B")].float() @ halves[key].float()
+            update = update.T if "embed_tokens" in key else update
             models.model.get_parameter(own).data += loras.SCALING * update
         return models
+
+    def greedy(self, requests):
+        """What transformers generates for one batch."""
+        pairs = zip(NAMES, requests, strict=True)
+        return [self.merged(name).greedy([request])[0] for name, request in pairs]
 
     def echoing(self, tokens=16):
         """The target mostly follows the last token, so an answer to these repeats their middle."""
