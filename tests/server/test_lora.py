@@ -92,6 +92,11 @@ def assert_own_buffers(server):
     assert all(0 < sum(held.values()) <= reserved for held, _, reserved in found.values())
 
 
+def test_auto_remembers_apart_from_a_server_without_lora(server):
+    key = server.probe("call", loras.state_key)
+    assert key["way of stepping"] == "graphs, overlap, LoRA by csgmv"
+
+
 def test_doctor_reserves_for_adapters_however_they_are_asked_for(adapted):
     without, implied, enabled = (
         adapted.models.doctor("overlap", *flags, environment=fleet.GRAPHS)["graphs"]

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from specdial.runtime.graphs.plan import GraphPlan, Stock
 from specdial.wrapping import on_import, wrap
 from specdial_dev import loras
-from support import fleet
+from support import RELEASE, fleet
 from support.attachment import adapter
 from support.runs import Request, prompts, run
 
@@ -130,6 +130,12 @@ def buffers(probe):
             reserved = lora.depth_bytes + lora.token_bytes * sizes[-1] * depths.widths[depth]
             found[depth] = _held(backend), tokens, reserved
     return found
+
+
+def state_key(probe):
+    from specdial.releases.common import saved_state
+
+    return saved_state.key(probe.attached.budget.preview, RELEASE, probe.attached.switch)
 
 
 def load_during(server, new, requests, setting):

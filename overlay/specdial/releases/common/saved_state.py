@@ -57,6 +57,7 @@ def key(preview: Preview, release: str, switch: Switch) -> dict[str, str]:
         "way of stepping": (
             "graphs" if preview.graph_sizes else "eager",
             "no overlap" if args.disable_overlap_schedule else "overlap",
+            f"LoRA by {args.lora_backend}" if args.enable_lora else None,
         ),
     }
     return {
