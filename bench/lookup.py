@@ -13,7 +13,7 @@ import os
 import sys
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
@@ -93,14 +93,16 @@ class Fleet(dict[str, Timed]):
         self.launcher = (sys.executable, "-m", args.launcher)
         self.turns = itertools.count()
 
-    def become(self, names: list[str]) -> None:
-        """On a CPU each server takes 2 GB, so only those of the current row are kept."""
+    def become(self, names: list[str]) -> list[str]:
+        """Returns the new ones. On a CPU each takes 2 GB, so only the current row's are kept."""
         for name in self.keys() - names:
             self.pop(name).server.stop()
-        for name in (name for name in names if name not in self):
+        new = [name for name in dict.fromkeys(names) if name not in self]
+        for name in new:
             self[name] = self._start([*self.flags, *SERVERS[name]])
         for timed in self.values():
             timed.server.wait()
+        return new
 
     def _start(self, flags: list[object]) -> Timed:
         if self.on_gpu:
@@ -109,9 +111,11 @@ class Fleet(dict[str, Timed]):
         server.wait()
         return Timed(server, core.share(server.pid))
 
-    def round(self, load: str, prompts: Iterator[Prompt]) -> dict[str, tuple[int, float]]:
+    def round(
+        self, servers: Iterable[str], load: str, prompts: Iterator[Prompt]
+    ) -> dict[str, tuple[int, float]]:
         phases = [(size, list(itertools.islice(prompts, count))) for size, count in LOADS[load]]
-        names = deque(self)
+        names = deque(servers)
         names.rotate(next(self.turns))
         with ThreadPoolExecutor(1 if self.on_gpu else len(self)) as pool:
             results = pool.map(lambda name: self[name].run(phases), names)
@@ -120,15 +124,15 @@ class Fleet(dict[str, Timed]):
 
 def measure(fleet: Fleet, args: argparse.Namespace) -> None:
     prompts, rows = read_prompts(args.prompts, args.model), []
-    # A GPU's kernels are compiled at first use, so there every server needs the warm-up.
-    fleet.become([name for name in args.servers if name in LEARNING or fleet.on_gpu])
     held_out = stream(prompts, "mixed", slice(REPORTED, None))
-    for load in args.warm_up:
-        fleet.round(load, held_out)
     for text, load, rounds, *more in (row.split(":") for row in args.rows):
-        fleet.become([*args.servers, *more])
+        new = fleet.become([*args.servers, *more])
+        # A GPU's kernels are compiled at first use, so there every server needs the warm-up.
+        if cold := [name for name in new if name in LEARNING or fleet.on_gpu]:
+            for each in args.warm_up:
+                fleet.round(cold, each, held_out)
         fresh = stream(prompts, text, slice(REPORTED))
-        results = [fleet.round(load, fresh) for _ in range(int(rounds))]
+        results = [fleet.round(fleet, load, fresh) for _ in range(int(rounds))]
         rows.append({"text": text, "load": load, "rounds": results})
         args.out.write_text(json.dumps({"format": 1, "rows": rows}) + "\n")
         rates = {
