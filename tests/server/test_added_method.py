@@ -41,7 +41,7 @@ def test_it_is_switched_as_doctor_foresees(tiny):
 @with_a_driver
 def test_doctor_refuses_a_depth_that_it_lacks(tiny):
     report = tiny.doctor("ngram", *PARROT, threshold="2:5,4:2", prepare=conditions.with_toy_method)
-    assert "Parrot is either on or off. Use only the depths 0 and 5" in report["refused"][0]
+    assert "Parrot is either on or off here. Use only the depths 0 and 5" in report["refused"][0]
 
 
 @with_a_driver

@@ -57,10 +57,10 @@ def assert_names(reasons, *texts):
 
 def test_doctor_and_the_server_name_each_refusal(tiny, tmp_path):
     draft = tiny_files.write_draft(tmp_path / "draft", tie_word_embeddings=True)
-    flags = [DRAFT, draft, "--enable-multi-layer-eagle"]
+    flags = [DRAFT, draft, "--pp-size", 2]
     flags += ["--speculative-auto-state", tmp_path / "no" / "auto.json"]
     options = {"threshold": -3, "environment": {"SGLANG_SCHEDULER_SKIP_ALL_GATHER": "1"}}
-    named = ("whole number", "multi-layer", "ALL_GATHER", "does not exist", "head-tied")
+    named = ("whole number", "--pp-size", "ALL_GATHER", "does not exist", "head-tied")
     assert_names(tiny.doctor("chain", *flags, **options)["refused"], *named)
     with pytest.raises(SpecdialError, match="stopped while starting") as stop:
         tiny.start("chain", *flags, **options)

@@ -86,7 +86,7 @@ def test_the_engine_takes_the_flag_as_a_keyword(tiny, tmp_path):
             [THRESHOLD, 2, *NO_LOOKUP],
             "has no speculation to control. Add --speculative-algorithm",
         ),
-        ("chain", [THRESHOLD, 2, "--enable-multi-layer-eagle"], "--enable-multi-layer-eagle"),
+        ("chain", [THRESHOLD, 2, "--pp-size", 2], "cannot switch under --pp-size"),
     ],
 )
 def test_a_wrong_flag_stops_start_up_before_any_model_loads(tiny, worker, flags, message):

@@ -7,17 +7,17 @@ stops a real start-up before any weights load.
 import pytest
 
 from specdial.catalog.supported import RELEASES
-from specdial.tools.gpucheck import tiny as tiny_files
 from specdial.tools.gpucheck import tiny_block
 from support import RELEASE, since
+from support.counting import LAUNCHES
 
+DRAFT = "--speculative-draft-model-path"
 OLD = tuple(version for version, release in RELEASES.items() if release.has_v1_worker)
 NEW = tuple(version for version in RELEASES if version not in OLD)
 # The flags, of which the refusal names the first, and the releases that have it.
 FLAGS = [
     ("--pp-size 2", OLD + NEW),
     ("--enable-pdmux --chunked-prefill-size -1", OLD + NEW[:5]),
-    ("--enable-multi-layer-eagle", OLD + NEW),
     ("--mamba-scheduler-strategy extra_buffer", OLD),
     ("--speculative-algorithm DFLY", NEW[5:]),
     ("--speculative-adaptive", OLD[1:] + NEW),
@@ -65,13 +65,34 @@ def test_loras_own_runner_for_experts_on_an_earlier_release(tiny):
     assert "specdial does not support --moe-runner-backend lora_* on this SGLang" in reason
 
 
+@pytest.mark.skipif(since("1.0.1"), reason="it serves them")
+@pytest.mark.parametrize(
+    ("flags", "feature"),
+    [
+        ("--enable-multi-layer-eagle", "multi-layer EAGLE"),
+        ("--pp-size 2 --disaggregation-mode prefill", "--pp-size for PD prefill"),
+    ],
+)
+def test_layers_and_a_pipelined_prefill_on_an_earlier_release(tiny, flags, feature):
+    (reason,) = tiny.doctor("chain", *flags.split())["refused"]
+    assert f"specdial does not support {feature} on this SGLang" in reason
+
+
+@pytest.mark.skipif(not since("1.0.1"), reason="only this release has lookup")
+def test_a_pipelined_prefill_with_no_draft(tiny):
+    (reason,) = tiny.doctor("lookup", "--pp-size", 2, "--disaggregation-mode", "prefill")["refused"]
+    assert "--pp-size above 1, except on a PD prefill server that has a draft" in reason
+
+
 @pytest.mark.skipif(not since("1.0.1"), reason="only this release has the model")
-def test_a_model_whose_draft_has_one_depth(tiny, tmp_path):
-    name = "Ernie5_5_MoeForCausalLM"
-    shape = {"model_type": "ernie5_5_moe", "qk_rope_head_dim": 32, "index_head_dim": 32}
-    target = tiny_files.write_target(tmp_path, architectures=[name], **shape)
-    flags = ["--model-path", target, "--speculative-draft-model-path", target]
-    assert name in refusal(tiny, *flags, "--speculative-algorithm", "EAGLE")
+def test_a_lower_depth_for_a_draft_that_is_on_or_off(tiny, tmp_path):
+    model = LAUNCHES["ernie-5.5-mtp"].model.write(tmp_path / "ernie")
+    flags = ["--model-path", model, DRAFT, model, "--speculative-algorithm", "EAGLE"]
+    flags += ["--load-format", "dummy", "--dtype", "bfloat16"]
+    report = tiny.doctor("chain", *flags, threshold="8:3")
+    assert (report["ok"], report["draft_upkeep"], report["off_step"]) == (True, "extend", "verify")
+    (reason,) = tiny.doctor("chain", *flags, threshold="8:3,16:1")["refused"]
+    assert "either on or off here. Use only the depths 0 and 3" in reason
 
 
 @pytest.mark.skipif(

@@ -7,9 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from specdial.operating.client import RequestError
+from specdial.tools.gpucheck import tiny_block
 from specdial.tools.server import free_port
 from specdial.wrapping import wrap
-from support import HAS_V1, fleet, lookups, soak
+from support import HAS_V1, architectures, fleet, lookups, since, soak
 from support.forked import ForkedServer
 from support.runs import (
     ALWAYS,
@@ -86,10 +87,11 @@ def route_through(prefill, port, decode):
 
 
 @contextlib.contextmanager
-def disaggregated(models, worker):
+def disaggregated(models, worker, *for_prefill):
     port = free_port()
     shared = ["--disaggregation-bootstrap-port", port, *fleet.LOOKUP]
     flags = [[*shared, "--disaggregation-mode", mode] for mode in ("prefill", "decode")]
+    flags[0] += for_prefill
     if not HAS_V1:  # the default registers its memory with CUDA
         flags[1] += ["--disaggregation-decode-retraction-backup", "cpu_tensor"]
     with together(models, worker, flags, condition="transfers_on_loopback") as (prefill, decode):
@@ -112,6 +114,30 @@ def test_a_prefill_server_and_a_decode_server(tiny, worker):
             assert (result.counters["plain_steps"] > 0) == (setting != ALWAYS)
         if fleet.LOOKUP:
             lookups.assert_every_mode(tiny, decode)
+        soak.assert_nothing_is_held(decode)
+
+
+@pytest.mark.skipif(not since("1.0.1"), reason="only this release is served so")
+@pytest.mark.parametrize("worker", ["overlap", "dflash"])
+def test_a_pipelined_prefill_server(tmp_path, worker):
+    requests = [Request(prompt, 30) for prompt in prompts(3)]
+    if worker == "overlap":  # SGLang pipelines no EAGLE-3
+        target, draft, algorithm = architectures.eagle(tmp_path)
+        models = fleet.Models(target, draft, "--speculative-algorithm", algorithm)
+    else:  # SGLang's Llama passes no tapped state on to the next stage
+        models = fleet.tiny_models(tmp_path)
+        taps = {"mask_token_id": tiny_block.MASK, "target_layer_ids": [5, 6]}
+        tiny_block.write_dflash(tmp_path / worker, models.target, dflash_config=taps)
+    with disaggregated(models, worker, "--pp-size", 2) as (prefill, decode):
+        prefill.set(speculative_disable_batch_threshold=0)  # its peer needs the draft all the same
+        for setting in (ALWAYS, Flip(0.5)):
+            result = run(decode, requests, setting, watch_draft=True)
+            assert result.tokens == models.greedy(requests), setting
+            assert result.accepted > 0
+            assert (result.counters["plain_steps"] > 0) == (setting != ALWAYS)
+            assert all((rows[:4] != 1).all() for rows in result.draft_kv), "no draft's KV came"
+        stages = prefill.probe_all("status")
+        assert [(each["threshold"], each["plain_steps"]) for each in stages] == [(0, 0)] * 2
         soak.assert_nothing_is_held(decode)
 
 

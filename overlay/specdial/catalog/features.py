@@ -12,6 +12,7 @@ from specdial.errors import SpecdialError
 CORE = "core"  # without it apply-patches refuses the tree
 HYBRID, WINDOWS, WEIGHT_UPDATES, LOOKUP = "hybrid", "windows", "weight-updates", "lookup"
 LORA, LORA_RUNNERS = "lora", "lora-runners"
+LAYERED, PIPELINE = "layered", "pipeline"
 DECODE, FILL, CUT_FILL = "decode", "fill", "cut-fill"  # without these a server is only slower
 
 
@@ -27,7 +28,9 @@ FEATURES = {
     "gemma": Feature("Gemma's MTP", ("FROZEN_KV_MTP",)),
     "dflash": Feature("DFlash", ("DFLASH",)),
     "dspark": Feature("DSpark", ("DSPARK",)),
+    LAYERED: Feature("multi-layer EAGLE"),
     LOOKUP: Feature("lookup"),
+    PIPELINE: Feature("--pp-size for PD prefill"),
     "dp-attention": Feature("DP attention"),
     HYBRID: Feature("hybrid (Mamba) models"),
     "replay-ssm": Feature("--enable-linear-replayssm-spec"),

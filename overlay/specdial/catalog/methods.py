@@ -68,10 +68,11 @@ class Method:
 
 _V1, _V2 = "specdial.releases.sglang_0_5_9.drivers:v1", "specdial.releases.sglang_0_5_9.drivers:v2"
 _EAGLE = "specdial.releases.sglang_0_5_23.eagle:build"
+_LAYERED = "specdial.releases.sglang_0_5_23.layered:build"
 _DSPARK = "specdial.releases.sglang_0_5_23.dspark:build"
 _EAGLE_DRIVERS = {
     "sglang_0_5_9": {"EAGLEWorker": _V1, "EAGLEWorkerV2": _V2},
-    "sglang_0_5_23": {"EAGLEWorkerV2": _EAGLE},
+    "sglang_0_5_23": {"EAGLEWorkerV2": _EAGLE, "MultiLayerEagleWorkerV2": _LAYERED},
 }
 
 BUILT_IN = (

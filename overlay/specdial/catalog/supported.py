@@ -47,7 +47,7 @@ class Release:
 
 
 _FIRST, _SECOND = "sglang_0_5_9", "sglang_0_5_23"
-_BEFORE_1_0 = (features.LOOKUP, features.LORA_RUNNERS)
+_BEFORE_1_0 = (features.LOOKUP, features.LORA_RUNNERS, features.LAYERED, features.PIPELINE)
 _BEFORE_0_5_23 = (*_BEFORE_1_0, "replay-ssm", features.LORA)
 _WITH_V1 = (*_BEFORE_0_5_23, features.CUT_FILL)
 _LOADER_0_5_9 = Loader(

@@ -14,6 +14,7 @@ __all__ = [
     "build_tree_kernel_efficient_cpu",
     "fill_accept_out_cache_loc_cpu",
     "fill_bonus_tokens_cpu",
+    "rotate_input_ids_cpu",
     "top_k_renorm_prob",
     "top_p_renorm_prob",
     "tree_speculative_sampling_target_only",
@@ -40,6 +41,17 @@ def assign_extend_cache_locs_cpu(
 def fill_accept_out_cache_loc_cpu(accept_index: Tensor, written: Tensor, out: Tensor) -> None:
     accepted = accept_index[accept_index >= 0].long()
     out[: len(accepted)] = written[accepted]
+
+
+def rotate_input_ids_cpu(
+    tokens: Tensor, starts: Tensor, lens: Tensor, guesses: Tensor, places: Tensor | None
+) -> None:
+    """Shifts each request's tokens back by one, and puts its guess last, or at its place."""
+    lasts = (starts + lens - 1).long()
+    shifted = tokens.roll(-1)
+    shifted[lasts] = tokens[lasts]
+    shifted[lasts if places is None else places.long()] = guesses.flatten().to(tokens.dtype)
+    tokens.copy_(shifted)
 
 
 def gather_rows(rows: Tensor, *buffers: Tensor | None) -> tuple[Tensor | None, ...]:

@@ -15,6 +15,7 @@ from specdial.wrapping import on_import, replace, wrap
 # Only some releases have some of these flags.
 FLAGS = {
     "replay-ssm": ("enable_linear_replayssm_spec",),
+    features.LAYERED: ("enable_multi_layer_eagle",),
     features.LORA: ("enable_lora", "lora_paths"),
     "records": (
         "enable_return_routed_experts",
@@ -52,6 +53,7 @@ def refuse_launch(args: Any, target: Any) -> None:
     used += [name for name in FLAGS if any(getattr(args, flag, None) for flag in FLAGS[name])]
     used += ["dp-attention"] * (attention_ranks(args) > 1)
     used += [features.LORA_RUNNERS] * args.moe_runner_backend.startswith("lora")
+    used += [features.PIPELINE] * (args.pp_size > 1)
     used += [features.HYBRID] * _is_hybrid(target)
     used += [features.WINDOWS] * _has_window(target)
     used += ["cpu"] * (os.environ.get("SPECDIAL_CPU") == "1")

@@ -17,7 +17,7 @@ FAMILIES = {
     "DeepSeek-V3.2": Family("deepseek-v3.2"),
     "DeepSeek-V4": Family("deepseek-v4-flash*", "Flash only, not Pro"),
     "DeepSeek-V4.1": Family("deepseek-v4.1-dspark", "without n-gram tables or vision tower"),
-    "ERNIE-5.5-Flash": Family("ernie-5.5-dspark", "experts in FP8"),
+    "ERNIE-5.5-Flash": Family("ernie-5.5-*", "experts in FP8"),
     "Gemma-4": Family("gemma-4-31b*", "without its vision tower"),
     "GLM-4.6": Family("glm-4.6"),
     "GLM-5": Family("glm-5"),
@@ -29,6 +29,7 @@ FAMILIES = {
     "Kimi-K2.5": Family("kimi-k2.5", "in FP8"),
     "Kimi-K3.1-Pro": Family("kimi-k3.1-dflash", f"{QUARTER}, and {ASSUMED_DRAFT}"),
     "Llama-4-Scout": Family("llama-4-scout", ASSUMED_DRAFT),
+    "MiMo-V2-Flash": Family("mimo-v2-flash-mtp"),
     "MiMo-V2.6": Family("mimo-v2-flash-dflash", f"MiMo-V2-Flash's shape, and {ASSUMED_DRAFT}"),
     "MiniMax-M3.1-Flash": Family(
         "minimax-m3-dflash", f"MiniMax-M3's shape in bfloat16, and {ASSUMED_DRAFT}"

@@ -95,6 +95,11 @@ LAUNCHES = {
         f"--tp 2 --ep 2 {DSPARK} --moe-runner-backend deep_gemm --context-length 131072 "
         "--max-running-requests 256",
     ),
+    "ernie-5.5-mtp": Launch(
+        "h100",
+        latent.ERNIE_5_5_FLASH_WITH_MTP,
+        f"--tp 8 {chain('EAGLE', 2)} --context-length 131072 --max-running-requests 256",
+    ),
     "inkling-2-dspark": Launch(
         "b300",
         grouped.INKLING_2,
@@ -139,6 +144,9 @@ LAUNCHES = {
         f"--tp 4 --ep 4 {DFLASH} --attention-backend fa4 --max-running-requests 64 "
         "--cuda-graph-max-bs-decode 64 --swa-full-tokens-ratio 0.03 --mem-fraction-static 0.6",
         block_draft_for(grouped.MIMO_V2_FLASH.config, block=8),
+    ),
+    "mimo-v2-flash-mtp": Launch(
+        "h200", grouped.MIMO_V2_FLASH, f"--tp 4 {MTP} --attention-backend fa3"
     ),
     "minimax-m3-dflash": Launch(
         "b200",

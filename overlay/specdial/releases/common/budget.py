@@ -51,6 +51,8 @@ class GraphBudget:
         return min(requests, math.ceil(min(needed, requests) / step) * step)
 
     def announce(self, depths: DepthStates) -> None:
+        if self.preview.args.pp_size > 1:  # Its stages reserve nothing.
+            return
         reserve.announce(self.cost, self.preview.args.enable_memory_saver)
         if self.plan.sizes and self.capture.setup.lower_depths:
             reserve.report(self.cost, self.capture, depths)

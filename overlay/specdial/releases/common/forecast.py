@@ -47,6 +47,7 @@ def facts(preview: Preview) -> Facts:
         disaggregation_mode=args.disaggregation_mode,
         shards_slots=getattr(args, "dcp_size", 1) > 1,
         canary=getattr(args, "kv_canary", "none") != "none",
+        layered=launch.is_layered(args),
         verifier=preview.verifier,
     )
 
@@ -79,7 +80,7 @@ def whole_plan(preview: Preview) -> GraphPlan:
     args, sizes = preview.args, list(preview.graph_sizes)
     settings, shape = launch.read_settings(args), launch.full_shape(args)
     full, ranks = shape[0], attention_ranks(args)
-    if not methods.named(args.speculative_algorithm).has_lower_depths:
+    if not launch.has_lower_depths(args):
         depths = {0, full}
     elif sizes:
         depths = settings.depths(full)

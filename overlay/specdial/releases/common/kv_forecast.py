@@ -67,7 +67,8 @@ def token_bytes(preview: Preview) -> float:
     shared = methods.named(preview.args.speculative_algorithm).upkeep == methods.SHARED
     in_a_ring = getattr(preview.args, "speculative_dflash_draft_kv_ring", False)
     draft = None if shared or in_a_ring else preview.draft
-    return sum(_token_bytes(preview, config) for config in (preview.target, draft) if config)
+    drafts = [draft] * max(shapes.draft_layers(preview.args), 1) if draft else []
+    return sum(_token_bytes(preview, config) for config in (preview.target, *drafts))
 
 
 def _token_bytes(preview: Preview, config: Any) -> float:

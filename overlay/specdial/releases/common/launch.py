@@ -23,7 +23,7 @@ from specdial.errors import SpecdialError
 from specdial.releases.common import lookup_flags
 from specdial.runtime.live import check_at_the_route
 from specdial.runtime.reports.state_file import require_writable
-from specdial.runtime.upkeep.coverage import attention_ranks, is_sparse
+from specdial.runtime.upkeep.coverage import ERNIE, attention_ranks, is_sparse
 from specdial.wrapping import on_import
 
 logger = logging.getLogger("specdial")
@@ -62,6 +62,19 @@ def read_settings(args: Any) -> Settings:
         raise SpecdialError(str(error)) from None
 
 
+def is_layered(args: Any) -> bool:
+    """Whether it runs multi-layer EAGLE. Under another method SGLang ignores the flag."""
+    eagle = str(args.speculative_algorithm).upper() in ("EAGLE", "EAGLE3", "NEXTN")
+    return eagle and bool(args.enable_multi_layer_eagle)
+
+
+def has_lower_depths(args: Any) -> bool:
+    """Or else it is on or off. SGLang says that ERNIE 5.5's backends cannot draft at another."""
+    method = methods.named(args.speculative_algorithm)
+    is_fixed = method.drafts_in_steps and args.attention_backend == ERNIE
+    return method.has_lower_depths and not is_fixed
+
+
 def has_room_beyond_context(target: Any) -> bool:
     """For the drafts of a request's last steps. Before 1.0.1, MLA's page tables have none."""
     if not has_latent_attention(target):
@@ -77,7 +90,7 @@ def own_range(args: Any, target: Any) -> dict[str, int]:
     given = (args.speculative_num_steps, args.speculative_num_draft_tokens) != (None, None)
     if given or args.speculative_eagle_topk not in (None, 1):
         return {}
-    if not (method.drafts_in_steps and method.has_lower_depths):
+    if not (method.drafts_in_steps and has_lower_depths(args)):
         return {}
     if config.model_type == "iquest_q1":  # its draft says how deep it was trained to go
         return {}

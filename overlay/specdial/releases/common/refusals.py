@@ -6,9 +6,12 @@ from specdial.catalog import methods
 from specdial.catalog.supported import RELEASES
 from specdial.control.settings import LOOKUP, SCHEDULE, THRESHOLD, flag
 from specdial.errors import SpecdialError, check_all, refuse
+from specdial.releases.common import lookup_flags
 from specdial.releases.common.launch import (
     full_shape,
     has_latent_attention,
+    has_lower_depths,
+    is_layered,
     is_set,
     read_settings,
     uses_switch,
@@ -18,7 +21,6 @@ from specdial.releases.common.launch import (
 ALGORITHMS = tuple(method.algorithm for method in methods.every())
 UNSUPPORTED = (
     "speculative_adaptive",
-    "enable_multi_layer_eagle",
     "enable_paged_experts",  # sized for one draft width
     "enable_pdmux",
     "enable_hisparse",
@@ -38,8 +40,9 @@ def cannot_switch(what: str) -> SpecdialError:
 
 def refuse_unsupported(args: Any) -> None:
     settings = [flag(field) for field in UNSUPPORTED if getattr(args, field, False)]
-    if args.pp_size > 1:
-        settings.append("--pp-size above 1")
+    only_prefills = getattr(args, "disaggregation_mode", None) == "prefill"
+    if args.pp_size > 1 and (lookup_flags.is_alone(args) or not only_prefills):
+        settings.append("--pp-size above 1, except on a PD prefill server that has a draft")
     settings += filter(is_set, UNSUPPORTED_VARIABLES)
     check_all(lambda: _require_method(args), lambda: refuse(map(cannot_switch, settings)))
 
@@ -92,10 +95,14 @@ def refuse_resolved(args: Any, target: Any) -> None:
             f"under that. Remove {flag(THRESHOLD)}."
         )
     method, full = methods.named(args.speculative_algorithm), full_shape(args)[0]
-    if not method.has_lower_depths and {depth for _, depth in settings.schedule} - {0, full}:
+    if not has_lower_depths(args) and {depth for _, depth in settings.schedule} - {0, full}:
         raise SpecdialError(
-            f"{method.label} is either on or off. Use only the depths 0 and {full} in "
+            f"{method.label} is either on or off here. Use only the depths 0 and {full} in "
             f"{flag(SCHEDULE)}."
+        )
+    if is_layered(args) and args.speculative_eagle_topk > 1:
+        raise SpecdialError(
+            f"specdial cannot switch multi-layer EAGLE with a tree. Use {method.chain_flag}."
         )
     backend = verify_backend(args)
     if args.speculative_eagle_topk > 1 and has_latent_attention(target) and backend in MASKLESS:

@@ -13,6 +13,7 @@ from specdial.runtime.upkeep.choice import DECODE, Choice, Extend
 MOST_LATENT_SPLITS = 256  # for MLA, Triton's backend takes one for each core, or each 32 tokens
 MOST_BLOCK_LAYERS = 8  # a block draft inside its target's checkpoint has the target's config
 STATES_IN_FLIGHT = 5  # that the first overlapping worker keeps for a request
+CONVOLVED = 3  # the earlier tokens that a hybrid's convolution reads
 PACKED_QUERY_BYTES = 128 * 512 * 2  # of a token in DeepSeek-V4's mega backend
 
 
@@ -47,8 +48,21 @@ def setup(preview: Preview, choice: Choice) -> Setup:
         pads=not args.disable_cuda_graph_padding,
         draft_probabilities=getattr(args, "speculative_use_rejection_sampling", False),
         lora=lora_memory.of(args, preview.target),
+        draft_layers=draft_layers(args),
+        front_tokens=_front_tokens(preview),
         on_gpu=args.device != "cpu",
     )
+
+
+def draft_layers(args: Any) -> int:
+    """Of multi-layer EAGLE, and otherwise 0."""
+    return int(args.speculative_num_steps) if launch.is_layered(args) else 0
+
+
+def _front_tokens(preview: Preview) -> int:
+    """On a hybrid, a layered draft redoes the rows that had guesses, and a convolution's window."""
+    layers = draft_layers(preview.args)
+    return layers - 1 + CONVOLVED if layers > 1 and preview.after_states else 0
 
 
 def _request_bytes(preview: Preview) -> int:
@@ -60,7 +74,8 @@ def _request_bytes(preview: Preview) -> int:
     )
     needed = tables * target.context_len * 4
     if getattr(args, "speculative_use_rejection_sampling", False):  # the draft's probabilities
-        needed += target.vocab_size * 4
+        needed += target.vocab_size * 4 * max(draft_layers(args), 1)
+    needed += _front_tokens(preview) * target.hidden_size * target.dtype.itemsize
     if preview.spare_backend:  # that worker keeps a state for each chunk of a prefill
         chunk = args.chunked_prefill_size
         chunks = math.ceil(target.context_len / chunk) if chunk > 0 else 0

@@ -84,7 +84,7 @@ def _set_defaults(stock: Any, server_args: Any) -> Any:
             largest = server_args.cuda_graph_max_bs_decode or platform.LARGEST_BATCH
             unset["torch_compile_max_bs"] = largest
         declare_resolution(server_args, "specdial.cpu", **unset)
-        platform.prepare_launch(server_args.tp_size * server_args.dp_size)
+        platform.prepare_launch(server_args.tp_size * server_args.dp_size * server_args.pp_size)
     return stock(server_args)
 
 

@@ -35,6 +35,7 @@ def install() -> None:
     _install_recurrent()
     _install_sparse()
     _install_gemma()
+    _install_layered()
 
     @on_import("sglang.srt.mem_cache.kv_cache_configurator")
     def _(module: Any) -> None:
@@ -81,6 +82,21 @@ def _capture_assistant(stock: Any, drafter: Any) -> None:
     target = drafter.target_worker
     with swapped(target, device="cuda" if platform.imitating_graphs() else target.device):
         stock(drafter)
+
+
+def _install_layered() -> None:
+    @on_import("sglang.srt.speculative.multi_layer_eagle_worker_v2")
+    def _(module: Any) -> None:
+        wrap(module.MultiLayerEagleDraftWorker, "__init__", _interpreting)
+        replace(module, _is_cpu=not platform.imitating_graphs())  # which decides on graphs
+
+
+def _interpreting(stock: Any, *args: Any, **kwargs: Any) -> None:
+    """The kernels that fill its buffers are SGLang's own."""
+    from specdial.cpu import interpreter
+
+    interpreter.install()
+    stock(*args, **kwargs)
 
 
 def _as_if_on_cuda(module: Any, stock: Any, *args: Any, **kwargs: Any) -> None:

@@ -41,13 +41,16 @@ class GraphSizes:
         self.capturing: list[int] | None = None  # in place of the full depth's
         if self.enabled:
             for runner in ("Decode", "EAGLEDraft", "EAGLEDraftExtend"):
-                wrap(getattr(eagle_worker_v2, f"{runner}CudaGraphRunner"), "__init__", self._narrow)
-            wrap(FrozenKVMTPCudaGraphRunner, "__init__", self._narrow)
+                self.narrow(getattr(eagle_worker_v2, f"{runner}CudaGraphRunner"))
+            self.narrow(FrozenKVMTPCudaGraphRunner)
             wrap(ModelRunner, "max_decode_logits_rows", self._logits_rows)
 
     @property
     def plan(self) -> GraphPlan:
         return self.capture.plan
+
+    def narrow(self, runner: type) -> None:
+        wrap(runner, "__init__", self._narrow)
 
     def _narrow(self, stock: Any, *args: Any, **kwargs: Any) -> Any:
         with swapped(self.config, bs=self.capturing or self.plan.at(self.plan.full_depth)):
@@ -112,7 +115,8 @@ class BaseDepths(ABC):
         """A runner and its graphs refer to each other, and the collector skips a frozen heap."""
         torch.get_device_module(self.target.device).synchronize()
         for runner in self.variants[depth].values("cuda_graph_runner"):
-            runner.backend.cleanup()
+            for each in getattr(runner, "runners", [runner]):  # A layered draft's has several.
+                each.backend.cleanup()
         self.variants[depth] = Variant()
 
     @torch.no_grad()

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from sglang.srt.runtime_context import get_spec
 from sglang.srt.speculative import eagle_worker_v2
 from torch import Tensor
@@ -31,7 +32,34 @@ def build(site: CaptureSite) -> Driver:
     return EagleDriver(worker, depths, draft, site.counters)
 
 
-class EagleDriver(BaseDriver):
+class SplicingDriver(BaseDriver):
+    """For the workers that build their verify as EAGLE's does."""
+
+    @functools.cached_property
+    def relays_probabilities(self) -> bool:
+        return bool(get_spec().speculative_use_rejection_sampling)
+
+    def _splice(self, build: Any, batch: Batch, state: Any, *args: Any, **shape: Any) -> Any:
+        *tree, tokens, probabilities = args
+        if self.lookup and batch.reqs:
+            step, vocabulary = self.step, self.lookup.vocabulary
+            proposal = self.lookup.propose(batch, step, state.bonus_tokens, tokens, step.depth)
+            tokens = proposal.guesses
+            if self.relays_probabilities and not batch.sampling_info.facts.all_greedy:
+                spliced = proposal.spliced
+                probabilities = chances.probabilities(probabilities, tokens, spliced, vocabulary)
+        return build(batch, state, *tree, tokens, probabilities, **shape)
+
+    def _one_node(self, stock: Any, batch: Batch) -> Any:
+        decoder = self.depths.decoder
+        verify = decoder.without_mask(stock, batch) if decoder else stock(batch)
+        if self.relays_probabilities:  # it wants them even for no drafts
+            shape = len(batch.reqs), 1, self.depths.target.model_config.vocab_size
+            verify.draft_probs = batch.seq_lens.new_zeros(1, dtype=torch.float32).expand(shape)
+        return verify
+
+
+class EagleDriver(SplicingDriver):
     depths: Depths
     draft: Draft
 
@@ -100,17 +128,6 @@ class EagleDriver(BaseDriver):
             device=drafter.device,
         )
 
-    def _splice(self, build: Any, batch: Batch, state: Any, *args: Any, **shape: Any) -> Any:
-        *tree, tokens, probabilities = args
-        if self.lookup and batch.reqs:
-            step, vocabulary = self.step, self.lookup.vocabulary
-            proposal = self.lookup.propose(batch, step, state.bonus_tokens, tokens, step.depth)
-            tokens = proposal.guesses
-            if self.draft.relays_probabilities and not batch.sampling_info.facts.all_greedy:
-                spliced = proposal.spliced
-                probabilities = chances.probabilities(probabilities, tokens, spliced, vocabulary)
-        return build(batch, state, *tree, tokens, probabilities, **shape)
-
     def resume(self, batch: Batch) -> None:
         with self.depths.at(0):
             self.draft.resume(batch, self.extend)
@@ -172,13 +189,6 @@ class EagleDriver(BaseDriver):
             swapped(self.draft.worker, _draft_extend_for_decode=self.draft.stand_in),
         ):
             return super()._off(stock, batch, lens, kwargs)
-
-    def _one_node(self, stock: Any, batch: Batch) -> Any:
-        decoder = self.depths.decoder
-        verify = decoder.without_mask(stock, batch) if decoder else stock(batch)
-        if get_spec().speculative_use_rejection_sampling:  # it wants them even for no drafts
-            verify.draft_probs = self.draft.no_probabilities(len(batch.reqs))[:, None]
-        return verify
 
     def _draft_prefill(self, stock: Any, batch: Batch, *args: Any, **kwargs: Any) -> Any:
         if self.draft.fills_prefill(batch, self.step.depth > 0):

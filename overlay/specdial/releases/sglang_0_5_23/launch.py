@@ -35,8 +35,6 @@ from specdial.runtime.upkeep.choice import Facts, Verifier, wanted_off_step, why
 from specdial.runtime.upkeep.coverage import is_sparse
 from specdial.runtime.weights import backup
 
-FIXED_DEPTH = {"Ernie5_5_MoeForCausalLM"}
-
 
 def translate(server_args: Any) -> None:
     if server_args.speculative_config is not None:
@@ -67,7 +65,7 @@ def _configure_switch(server_args: Any, args: Any) -> None:
         lambda: launch.read_settings(args),
         lambda: refusals.refuse_unsupported(args),
         lambda: refusals.require_driver(args, "sglang_0_5_23"),
-        lambda: refuse(map(refusals.cannot_switch, _unsupported(server_args, args))),
+        lambda: refuse(map(refusals.cannot_switch, _unsupported(args))),
         lambda: launch.check_inputs(args),
     )
     settings = launch.read_settings(args)
@@ -84,21 +82,19 @@ def _configure_switch(server_args: Any, args: Any) -> None:
         declare_resolution(server_args, "specdial", max_running_requests=cap)
 
 
-def _unsupported(server_args: Any, args: Any) -> Iterator[str]:
+def _unsupported(args: Any) -> Iterator[str]:
     """What only these releases have."""
     if args.elastic_ep_backend is not None:  # its gather drops the bits that carry the load
         yield "--elastic-ep-backend"
-    fixed = set(model_config_of(server_args).hf_config.architectures) & FIXED_DEPTH
     method = methods.find(args.speculative_algorithm)
-    if method and method.drafts_a_block:
-        if getattr(args, MEGAKERNEL, False):  # it runs whole steps by itself
-            yield f"{flag(MEGAKERNEL)} with {method.label}"
-    elif fixed:
-        yield f"{min(fixed)}, whose draft runs at one depth only"
+    if method and method.drafts_a_block and getattr(args, MEGAKERNEL, False):
+        yield f"{flag(MEGAKERNEL)} with {method.label}"  # it runs whole steps by itself
 
 
 def _may_lift(server_args: Any) -> bool:
-    return server_args.max_running_requests is None and not is_hybrid(server_args)
+    """A pipeline keeps SGLang's cap, so that its stages have no memory to set aside or agree on."""
+    stands = server_args.max_running_requests is not None or resolving_view(server_args).pp_size > 1
+    return not (stands or is_hybrid(server_args))
 
 
 def scratch_follows_speculation(server_args: Any) -> bool:

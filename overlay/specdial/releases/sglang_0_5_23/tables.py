@@ -17,7 +17,7 @@ from torch import Tensor
 from specdial.runtime.graphs import backend_memory as kinds
 from specdial.runtime.graphs import footprint
 from specdial.runtime.graphs.capture import Capture
-from specdial.runtime.graphs.memory import EXTEND, PROPOSAL, TARGET, shared_tables
+from specdial.runtime.graphs.memory import PROPOSAL, TARGET, extending, shared_tables
 from specdial.runtime.upkeep.forward_fill import INNER
 from specdial.wrapping import wrap
 
@@ -111,19 +111,22 @@ class SharedTables:
     def __init__(self, capture: Capture) -> None:
         self.capture = capture
         self.memory: dict[tuple[str, str], Tensor] = {}
-        if capture.setup.shares_tables:
-            wrap(DecodeCudaGraphRunner, "capture", self._capture)
+        wrap(DecodeCudaGraphRunner, "capture", self._capture)
 
     def _capture(self, stock: Any, runner: Any) -> None:
         owner = PROPOSAL if runner.model_runner.is_draft_worker else TARGET
         if isinstance(runner, EAGLEDraftExtendCudaGraphRunner):
-            owner = EXTEND
-        slots = runner.model_runner.req_to_token_pool.req_to_token
-        self._share(owner, runner.attn_backend, context=slots.shape[1])
+            owner = extending(0)
+        elif hasattr(runner, "step"):  # It has one layer of multi-layer EAGLE's draft.
+            owner = extending(runner.step)
+        self.share(owner, runner.attn_backend, runner.model_runner)
         stock(runner)
 
-    def _share(self, owner: str, root: Any, context: int) -> None:
+    def share(self, owner: str, root: Any, model_runner: Any) -> None:
         """A table that is larger than was planned keeps its own memory."""
+        if not self.capture.setup.shares_tables:
+            return
+        context = model_runner.req_to_token_pool.req_to_token.shape[1]
         sizes = shared_tables(self.capture.plan, self.capture.setup, context)
         for backend in _backends(root):
             for kind, table in BACKENDS.get(type(backend).__name__, lambda _: iter(()))(backend):

@@ -17,9 +17,9 @@ from sglang.srt.speculative import eagle_worker_v2
 from specdial.catalog import features, methods
 from specdial.control.switch import Counters
 from specdial.errors import SpecdialError
-from specdial.releases.common import lookup_flags, reserve
+from specdial.releases.common import forecast, lookup_flags, reserve
 from specdial.releases.common.budget import GraphBudget
-from specdial.releases.common.launch import read_settings
+from specdial.releases.common.launch import is_layered, read_settings
 from specdial.releases.common.workers import driver_builder
 from specdial.releases.sglang_0_5_23 import lora, names, pool, recurrent, sampling, stock_limits
 from specdial.releases.sglang_0_5_23.bounds import mrope_by_offsets
@@ -27,9 +27,11 @@ from specdial.releases.sglang_0_5_23.depths import GraphSizes
 from specdial.releases.sglang_0_5_23.driver import CaptureSite
 from specdial.releases.sglang_0_5_23.facts import has_plain_cap
 from specdial.releases.sglang_0_5_23.launch import scratch_follows_speculation
+from specdial.releases.sglang_0_5_23.stage import StageDriver
 from specdial.releases.sglang_0_5_23.tables import SharedTables
 from specdial.runtime.base import Driver, Group, Sampling, Scheduler
 from specdial.runtime.load import SharedLoad
+from specdial.runtime.upkeep.choice import choose
 from specdial.wrapping import replace, swapped, wrap
 
 
@@ -43,12 +45,12 @@ class Wiring:
         self.method = methods.named(self.spec.speculative_algorithm)
         if self.preview.wide_depths:  # SGLang sizes its slots by this, as under its adaptive mode.
             self.spec._set("max_speculative_num_draft_tokens", self.preview.widest)
-        self.build_alone: Callable[..., Driver] | None = None
+        self.own_build: Callable[..., Driver] | None = None  # in place of the method's
         if lookup_flags.is_alone(self.spec):
             from specdial.releases.sglang_0_5_23 import lookup_alone  # It imports n-gram's worker.
 
             lookup_alone.leave_out_the_trie()
-            self.build_alone = lookup_alone.build
+            self.own_build = lookup_alone.build
         stock_limits.keep(scheduler.server_args, self.preview.target)
         self.sizes = GraphSizes(self.capture)
         if self.method.drafts_a_block:
@@ -57,7 +59,14 @@ class Wiring:
             lora.size_for_depths(self.preview.args, self.capture)
             lora.route_eager_steps_alike()
         self.tables = SharedTables(self.capture)
-        wrap(KVCacheConfigurator, "_profile_available_bytes", self._reserve)
+        if is_layered(self.preview.args):
+            from specdial.releases.sglang_0_5_23 import layered  # It imports that worker.
+
+            layered.plan_graphs(self.sizes, self.tables)
+        if self.preview.args.pp_size > 1:
+            self.own_build = functools.partial(StageDriver, choose(forecast.facts(self.preview)))
+        else:
+            wrap(KVCacheConfigurator, "_profile_available_bytes", self._reserve)
         wrap(EagerRunner, "_autotune_buffers", self._tuning_buffers)
         if self.preview.target.model_is_mrope:
             wrap(ForwardBatch, "_compute_mrope_positions_decode", mrope_by_offsets)
@@ -105,7 +114,7 @@ class Wiring:
 
     def _capture(self, stock: Any) -> None:
         worker = self.scheduler.draft_worker
-        build = self.build_alone or driver_builder(self.method, "sglang_0_5_23", worker)
+        build = self.own_build or driver_builder(self.method, "sglang_0_5_23", worker)
         started, full = time.perf_counter(), self.budget.plan.full_depth
         try:
             stock()

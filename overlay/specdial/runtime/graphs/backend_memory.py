@@ -67,6 +67,7 @@ class Runner(NamedTuple):
     steps: int = 0  # of DRAFT_STEPS, which has a backend for each but the last
     drafts: bool = False  # whether its model is the draft
     one_worker: bool = True  # the later generation of SGLang
+    layer: int = 0  # of a draft that has one for each guess
 
     @property
     def requests(self) -> int:

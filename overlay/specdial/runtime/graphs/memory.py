@@ -23,8 +23,8 @@ from specdial.runtime.graphs.plan import GraphPlan
 # Not measured: about 16 kernels in a layer, at 8 KiB each in an instantiated graph.
 EXECUTABLE_FOR_A_LAYER = 128 << 10
 EACH_INPUT = 80  # bytes of a token's id, positions and slot in a runner
-# Whose tables they are. The three take turns within a step, so they share none.
-TARGET, PROPOSAL, EXTEND = "target", "proposal", "extend"
+# Whose tables they are. These and the extends take turns within a step, so they share none.
+TARGET, PROPOSAL = "target", "proposal"
 LORA_KERNELS = 1.5  # times as many in a layer: two for each of its four projections
 
 
@@ -61,6 +61,8 @@ class Setup:
     drafts_a_block: bool = False  # in one pass, whose graphs all depths share
     shares_kv: bool = False  # the draft reads the target's KV, so it has no extend
     lora: Lora = NO_LORA
+    draft_layers: int = 0  # of a draft that has one for each guess, and so only extends
+    front_tokens: int = 0  # the earlier rows that such a draft redoes in each extend
 
 
 class Estimate(NamedTuple):
@@ -101,6 +103,11 @@ def estimate(plan: GraphPlan, setup: Setup) -> Estimate:
     return Estimate(tensors, in_graphs, added, by_depth, sum(len(each.sizes) for each in ours))
 
 
+def extending(layer: int) -> str:
+    """The owner of the tables of a draft's extend."""
+    return f"extend {layer}"
+
+
 def text_bytes(plan: GraphPlan) -> int:
     """Of lookup's table."""
     return 4 * math.prod(plan.texts)
@@ -121,7 +128,7 @@ def _shared(runners: Iterable[Runner], setup: Setup) -> dict[tuple[str, str], in
     for runner in runners if setup.shares_tables else ():
         owner = PROPOSAL if runner.drafts else TARGET
         for kind, size, _ in tables(runner):
-            key = EXTEND if runner.role is Role.DRAFT_EXTEND else owner, kind
+            key = extending(runner.layer) if runner.role is Role.DRAFT_EXTEND else owner, kind
             sizes[key] = max(sizes.get(key, 0), size)
     return sizes
 
@@ -149,6 +156,12 @@ def _runners(plan: GraphPlan, setup: Setup, depth: int) -> Iterator[Runner]:
         if depth:  # one backend and one graph serve all its passes, which are plain decode steps
             passes = replace(setup.draft, layers=setup.draft.layers * depth)
             yield draft(passes, Role.DECODE, sizes, topk)
+        return
+    if setup.draft_layers:
+        for layer in range(setup.draft_layers):
+            yield draft(
+                setup.draft, Role.DRAFT_EXTEND, sizes, width + setup.front_tokens, layer=layer
+            )
         return
     if depth > 1 and depth not in plan.wide:
         yield draft(setup.draft, Role.DRAFT_STEPS, sizes, topk, topk, depth)
@@ -186,6 +199,8 @@ def _own(runner: Runner, cap: int, setup: Setup) -> int:
         token += 2 * tapped  # its own states, and the inputs of the graph that writes the context
     if not setup.one_worker and runner.role is not Role.DRAFT_STEPS:
         token += runner.model.vocabulary * 4
+    if setup.draft_layers and runner.drafts and not runner.layer:  # All layers share these logits.
+        token += runner.model.vocabulary * 4 * (1 + setup.draft_probabilities * setup.draft_layers)
     return _backend(runner, cap, setup) + runner.tokens * token + _lora(runner, setup)
 
 

@@ -18,6 +18,7 @@ ROWS, CUT_EXTEND = "rows", "cut extend"
 # Their decode step reads the same pools as a verify, and nothing else is kept between steps.
 DECODING = (*coverage.BACKENDS, "dsa", "nsa", "fa4", "cutedsl_mla", "aiter")
 SHARDED = "the KV pool translates or shards its slots"
+LAYERED = "each of its layers reads the guesses of those before"
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ class Facts:
     disaggregation_mode: str = "null"
     shards_slots: bool = False  # whether the KV pool translates or shards its slots
     canary: bool = False
+    layered: bool = False  # whether the draft has a layer for each guess, as multi-layer EAGLE's
     draft_pool: str = coverage.POOLS[0]  # the name of its class, which only a server knows
     verifier: Verifier | None = None  # None for a worker that can decode
     lacking: Mapping[str, str] = field(default_factory=lambda: dict(features.lacking))
@@ -109,6 +111,10 @@ def _why_kept_warm(facts: Facts) -> str | None:
     reason = None
     if facts.method.drafts_a_block:  # SGLang's own writer serves every layer and pool
         return None
+    if facts.layered:
+        return LAYERED
+    if coverage.ERNIE in facts.draft_backends:
+        return "its attention has an inner backend, at which an extend cannot be stopped"
     if facts.method.upkeep == FILL:
         if not coverage.has_one_layer(facts.draft):
             return "the draft has more than one layer"

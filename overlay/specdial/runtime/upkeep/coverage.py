@@ -23,6 +23,7 @@ BACKENDS = (
     *("flashinfer", "triton", "fa3", "trtllm_mha", "torch_native", "intel_amx"),
     *("flashmla", "cutlass_mla", "trtllm_mla"),
 )
+ERNIE = "ernie55"  # the backend of every launch of ERNIE 5.5
 POOLS = ("MHATokenToKVPool", "MLATokenToKVPool")
 HYBRID_POOL = "HybridLinearKVPool"  # a plain one for the layers that have attention
 SPARSE_KEYS = ("index_topk", "indexer_n_heads", "sparse_attention_config")

@@ -37,11 +37,12 @@ def route_updates(scheduler: Any, release: Release, together: Together) -> None:
     Updates(scheduler, release, together).attach()
 
 
-def _draft_runner(worker: Any, drafter: Any) -> Runner | None:
+def _draft_runners(worker: Any, drafter: Any) -> list[Runner]:
+    """Multi-layer EAGLE has one for each layer."""
     if hasattr(worker, "weight_update_runners"):
-        return next((runner for _, runner in worker.weight_update_runners()), None)
+        return [runner for _, runner in worker.weight_update_runners()]
     names = ("draft_runner", "draft_model_runner")  # v2's and v1's; n-gram has neither
-    return next((getattr(drafter, name) for name in names if hasattr(drafter, name)), None)
+    return [getattr(drafter, name) for name in names if hasattr(drafter, name)][:1]
 
 
 def _updater(runner: Runner) -> Any:
@@ -76,7 +77,8 @@ class Updates:
         worker = scheduler.draft_worker
         drafter = getattr(worker, "draft_worker", None) or worker
         self.scheduler, self.together = scheduler, together
-        self.target, self.draft = scheduler.tp_worker.model_runner, _draft_runner(worker, drafter)
+        self.layers = _draft_runners(worker, drafter)
+        self.target, self.draft = scheduler.tp_worker.model_runner, next(iter(self.layers), None)
         self.kind = type(_updater(self.target))
         self.load_tensors = getattr(self.kind, FROM_TENSOR)  # SGLang's own
         self.selector = "all"  # of the request in hand
@@ -146,14 +148,14 @@ class Updates:
         return False, f"The target was updated, but its MTP layer was not: {message}"
 
     def _draft_from_disk(self, stock: Any, folder: Path, load_format: str) -> Any:
-        draft = _updater(self.draft)
         if self.own is None:
-            return stock(draft, str(folder), load_format)
+            outcomes = (stock(_updater(each), str(folder), load_format) for each in self.layers)
+            return next((outcome for outcome in outcomes if not outcome[0]), NOTHING_TO_LOAD)
         names = list(filter(self.own.owns, self.own.names_in(str(folder), load_format)))
         if unknown := self.own.unknown(names):
             return False, unknown
         self.derived.read_mask(folder)
-        return stock(draft, str(folder), load_format, self.own.owns)
+        return stock(_updater(self.draft), str(folder), load_format, self.own.owns)
 
     def _from_memory(self, stock: Any, updater: Any, named_tensors: Any, **options: Any) -> Any:
         load_format = options.get("load_format")
