@@ -1,5 +1,7 @@
 """Lookup on real servers: beside each kind of draft, and alone."""
 
+from dataclasses import replace
+
 import pytest
 
 from specdial.control.modes import depth_of, drafted_of, mode_of
@@ -152,3 +154,8 @@ def test_on_sglangs_gpu_backends(tmp_path, worker, backend):
         for mode in (0, server.probe("modes")[-1]):
             server.probe("call", hold, mode)
             assert run(server, three, "keep").tokens == models.greedy(three)
+        if worker == "lookup":  # The beams' rows replay a graph alone, and have none beside others.
+            beams = Request(three[0].prompt, 6, sampling={"beam_width": 2})
+            with models.start("plain-overlap") as plain:
+                for requests in ([beams], [replace(three[1], tokens=30), replace(beams, at=1)]):
+                    assert run(server, requests, "keep").tokens == run(plain, requests).tokens

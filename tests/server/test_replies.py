@@ -59,7 +59,7 @@ def ask(server, cases, **more):
 def rejected_under_speculation(worker):
     """As docs/support.md lists them."""
     if worker == "lookup":
-        return {"beam_width"}
+        return set()
     masks = set() if worker in fleet.BLOCKS else {"return_sampling_mask"}
     positions = {"token_indices_to_pool", "score_extraction_token"}
     return {

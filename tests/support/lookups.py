@@ -107,6 +107,10 @@ def mapped_files(probe):
     return [each.path for each in psutil.Process().memory_maps()]
 
 
+def hooked_for_beams(probe):
+    return hasattr(probe.scheduler.update_running_batch, "__wrapped__")
+
+
 def retract_often(probe, interval):
     """SGLang's own test switch. With no interval it is off again."""
     from sglang.srt.managers import scheduler

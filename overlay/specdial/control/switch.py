@@ -45,6 +45,7 @@ class Load(NamedTuple):
 
 
 OPT_OUT = "speculate: false"
+BEAMS = "beam search"
 # What a verify step would honour only roughly, or not at all. Which apply depends on the worker.
 UNVERIFIABLE = (
     "min_p",
@@ -55,6 +56,7 @@ UNVERIFIABLE = (
     "return_logprob",
     "a grammar with ignore_eos",
     OPT_OUT,
+    BEAMS,
     "images",  # only in a prefill, which the fill cannot take
     "return_hidden_states",
 )

@@ -160,7 +160,7 @@ class BaseDepths(ABC):
     def _capturing(self, depth: int) -> Any:
         return swapped(self.sizes, capturing=self.sizes.plan.at(depth))
 
-    def _target_backend(self, init_new_workspace: bool = False) -> Any:
+    def target_backend(self, init_new_workspace: bool = False) -> Any:
         """As at start-up, which keeps the two-batch wrapper and shares the workspace."""
         backend = build_attention_backends(model_runner=self.target).attn_backend
         self.bounds.supply(backend)
@@ -169,7 +169,7 @@ class BaseDepths(ABC):
     def _build_target(self, depth: int) -> None:
         """Gives the target this depth's backend and graphs, for a recording to note."""
         target = self.target
-        target.attn_backend = self._for_target(depth, self._target_backend)()
+        target.attn_backend = self._for_target(depth, self.target_backend)()
         if self.sizes.enabled:
             make = self._for_target(depth, eagle_worker_v2.DecodeCudaGraphRunner)
             target.decode_cuda_graph_runner = make(
@@ -318,7 +318,7 @@ class Depths(BaseDepths):
             _without_draft_steps() if depth > self.full_depth else contextlib.nullcontext(),
             swapped(drafter, _capture_cuda_graphs=capture_draft_as_it_runs),
             swapped(
-                self.target, _get_attention_backend=self._for_target(depth, self._target_backend)
+                self.target, _get_attention_backend=self._for_target(depth, self.target_backend)
             ),
             swapped(eagle_worker_v2, DecodeCudaGraphRunner=graph_runner),
         ):

@@ -18,9 +18,16 @@ from torch import Tensor
 
 from specdial.catalog.methods import TRIE
 from specdial.control.modes import Lookups
+from specdial.control.switch import BEAMS
+from specdial.releases.sglang_0_5_23.beams import Beams
 from specdial.releases.sglang_0_5_23.decode import Decoder, as_plain_server, is_ordinary
 from specdial.releases.sglang_0_5_23.driver import CaptureSite, chain_links
-from specdial.releases.sglang_0_5_23.ngram import NgramDepths, NgramDriver, last_tokens
+from specdial.releases.sglang_0_5_23.ngram import (
+    NgramDepths,
+    NgramDriver,
+    after_one_token,
+    last_tokens,
+)
 from specdial.runtime.base import Batch, Driver, Forward, Result, Worker
 from specdial.runtime.requests.sampling import SAMPLING_MASK
 from specdial.runtime.upkeep.choice import Extend
@@ -91,13 +98,7 @@ class LookupDecoder(Decoder):
         return _roots(batch)
 
     def _next_input(self, tokens: Tensor, lens: Tensor) -> Any:
-        width = self.draft.full_width
-        return NgramVerifyInput(
-            draft_token_num=width,
-            new_seq_lens=lens,
-            accept_tokens=tokens.int().repeat_interleave(width),
-            accept_lens=self.ones[len(tokens)],
-        )
+        return after_one_token(tokens, lens, self.ones[len(tokens)], self.draft.full_width)
 
 
 _links = functools.lru_cache(256)(chain_links)
@@ -116,10 +117,14 @@ def build(site: CaptureSite) -> Driver:
     worker = site.scheduler.draft_worker
     nothing = NoDraft(worker)
     depths = NgramDepths(worker, nothing, site.sizes, LookupDecoder)
-    return LookupDriver(worker, depths, nothing, site.counters)
+    driver = LookupDriver(worker, depths, nothing, site.counters)
+    Beams(site.scheduler, driver).install()
+    return driver
 
 
 class LookupDriver(NgramDriver):
+    unverifiable = (BEAMS,)
+
     def _lookups(self, depths: list[int]) -> Lookups:
         return Lookups(has_draft=False)
 

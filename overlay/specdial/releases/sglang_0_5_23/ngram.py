@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 from sglang.srt.runtime_context import get_parallel, get_spec
+from sglang.srt.speculative.ngram_info import NgramVerifyInput
 from torch import Tensor
 
 from specdial.catalog import methods
@@ -30,6 +31,16 @@ def last_tokens(batch: Batch) -> Tensor:
     ends = (last.accept_lens.long()[:, None] - 1).clamp_(min=0)
     tokens: Tensor = last.accept_tokens.view(len(ends), -1).gather(1, ends)
     return tokens.flatten().long()
+
+
+def after_one_token(tokens: Tensor, lens: Tensor, ones: Tensor, width: int) -> Any:
+    """What a step that decoded these leaves for the next one."""
+    return NgramVerifyInput(
+        draft_token_num=width,
+        new_seq_lens=lens,
+        accept_tokens=tokens.int().repeat_interleave(width),
+        accept_lens=ones,
+    )
 
 
 def _seed_after_transfer(module: Any) -> None:

@@ -18,7 +18,7 @@ def reserved_tokens(args: Any) -> int:
 def differences(release: str, args: Any, switches: bool = False) -> list[str]:
     """`switches` says whether the server has our flags."""
     if getattr(args, "speculative_lookup", None) == "on" and args.speculative_algorithm == "NGRAM":
-        return ["beam search is rejected", "--enable-mixed-chunk is ignored"]  # It has no draft.
+        return ["--enable-mixed-chunk is ignored"]  # It has no draft.
     found, since, reserved = [], RELEASES[release].since, reserved_tokens(args)
     if reserved and not switches:
         found.append(f"a request's prompt and answer have {reserved} tokens less of the context")

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from specdial.control.switch import OPT_OUT, UNVERIFIABLE
+from specdial.control.switch import BEAMS, OPT_OUT, UNVERIFIABLE
 
 OWN_SEED = "its own sampling_seed"  # where only the requests that give a seed have one
 SAMPLING_MASK = "return_sampling_mask"
@@ -41,6 +41,7 @@ _USES: dict[str, Callable[[Any], Any]] = {
     "a grammar with ignore_eos": lambda req: req.grammar and req.sampling_params.ignore_eos,
     SAMPLING_MASK: lambda req: req.return_sampling_mask,
     OPT_OUT: lambda req: _opts_out(req.sampling_params),
+    BEAMS: lambda req: req.beam_group,
     "return_hidden_states": lambda req: req.return_hidden_states,
 }
 
