@@ -4,8 +4,6 @@ import itertools
 
 import torch
 
-from specdial.control import auto
-from specdial.control import learner as learning
 from specdial.control.plan import NO_TRIAL
 from specdial.runtime.graphs import backend_memory, footprint, memory
 from specdial.wrapping import swapped, wrap
@@ -168,7 +166,7 @@ def post_verify_graphs_by_depth(probe):
 def plan_depths_in_turn(probe, depths, steps=3):
     """What `auto` would choose depends on the clock, so its next plans name these depths."""
     turns, learner = itertools.cycle(depths), probe.attached.switch.learner
-    auto.PLAN_EVERY = learning.PLAN_EVERY = learner.rest = steps
+    learner.rest = steps
 
     def share(stock, plan):
         table = [next(turns)] * len(plan.modes)

@@ -139,7 +139,7 @@ def plans_in(steps, learner, policy, requests, seconds):
     return plans
 
 
-@pytest.mark.parametrize(("seconds", "least", "most"), [(0.005, 30, 70), (0.5, 250, 250)])
+@pytest.mark.parametrize(("seconds", "least", "most"), [(0.005, 30, 70), (0.5, 500, 500)])
 def test_fast_steps_are_planned_for_less_often_until_the_load_moves(seconds, least, most):
     learner = Learner(Planner(WIDTHS))
     policy = AutoPolicy(learner.planner.plan())

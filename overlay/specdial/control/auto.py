@@ -22,6 +22,9 @@ from specdial.control.yields import Tally, YieldModel
 # many decode steps.
 LONGEST_REST = 64
 REST_SECONDS = 1.0
+# Beside a step this long a plan costs little, and a burst may last for few steps. Plans may then
+# come twice as often.
+LONG_STEP = 0.02  # seconds
 
 # A trial is one step at a depth that is not the best known. Trials are paid for with credit, which
 # the server earns as it decodes.
@@ -227,14 +230,15 @@ class Planner:
         trial = self._trial(row) if self.requests <= self.ceiling else NO_TRIAL
         before = self.chosen
         self.chosen = plan.modes[column]
-        rest = PLAN_EVERY
+        step = math.exp(self._log_seconds[row, column])
+        rest = PLAN_EVERY // 2 if step >= LONG_STEP else PLAN_EVERY
         moving = self.yields.moving or (self.lookup and self.lookup.moving)
         if trial == NO_TRIAL and self.chosen == before and not moving:
             pause = min(REST_SECONDS, self.lacking / EXPLORING)
-            steps = pause / math.exp(self._log_seconds[row, column]) + 1
+            steps = pause / step + 1
             if self.untried < PATIENCE:
                 steps = min(steps, PATIENCE - self.untried)
-            rest = int(min(max(steps, PLAN_EVERY), LONGEST_REST))
+            rest = int(min(max(steps, rest), LONGEST_REST))
         return plan._replace(trial_mode=trial, trial_requests=self.requests, rest=rest)
 
     @property

@@ -37,7 +37,7 @@ class Learner:
         """Without a policy it only learns from any timings, for the estimate of gain."""
         self.steps += 1
         steps = self.steps - self.planned_at
-        if steps < PLAN_EVERY:
+        if steps < PLAN_EVERY and steps < self.rest:
             return
         steady = self.planned_for / 2 <= requests <= self.planned_for * 2
         if steady and steps < self.rest:
@@ -63,8 +63,8 @@ class Learner:
             self.on_learning(self.planner)
         if policy:
             policy.follow(self.share(self.planner.plan()))
-        if steady:
-            self.rest = policy.plan.rest if policy else LONGEST_REST
+        rest = policy.plan.rest if policy else LONGEST_REST
+        self.rest = rest if steady else min(rest, PLAN_EVERY)
 
     def pool(self, tally: Tally) -> None:
         """Adds the other ranks' counts, where they serve other requests."""

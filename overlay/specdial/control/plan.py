@@ -10,7 +10,7 @@ from specdial.control.policy import Decision, decided
 from specdial.control.reach import ANY_BATCH, Reach, round_sizes
 from specdial.control.settings import Schedule
 
-PLAN_EVERY = 8  # decode steps, at least, between two plans
+PLAN_EVERY = 8  # decode steps between two plans, while anything changes
 NO_TRIAL = -1  # in place of a trial's depth, since a plan holds whole numbers only
 # A trial is dropped if the batch has moved outside these multiples of the size that it was priced
 # for. The upper one is tighter, since a larger batch costs more than was paid.
