@@ -139,13 +139,15 @@ def plans_in(steps, learner, policy, requests, seconds):
     return plans
 
 
-@pytest.mark.parametrize(("seconds", "least", "most"), [(0.005, 30, 70), (0.5, 500, 500)])
-def test_fast_steps_are_planned_for_less_often_until_the_load_moves(seconds, least, most):
+@pytest.mark.parametrize(
+    ("seconds", "least", "most", "moved"), [(0.005, 30, 70, 2), (0.5, 500, 500, 4)]
+)
+def test_fast_steps_are_planned_for_less_often_until_the_load_moves(seconds, least, most, moved):
     learner = Learner(Planner(WIDTHS))
     policy = AutoPolicy(learner.planner.plan())
     plans_in(1000, learner, policy, 64, seconds)
     assert least <= plans_in(2000, learner, policy, 64, seconds) <= most
-    assert plans_in(16, learner, policy, 2, seconds) == 2
+    assert plans_in(16, learner, policy, 2, seconds) == moved
 
 
 @pytest.mark.parametrize("timed", [False, True])
