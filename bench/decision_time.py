@@ -5,8 +5,9 @@ import statistics
 import time
 
 from specdial.control.costs import Timing
+from specdial.control.load import Load
 from specdial.control.settings import Settings
-from specdial.control.switch import Load, Switch
+from specdial.control.switch import Switch
 
 STEPS, REQUESTS = 40_000, 16
 WIDTHS = {0: 1, 1: 2, 2: 3, 3: 4}

@@ -3,7 +3,7 @@
 import pytest
 
 from specdial.control.modes import mode_of
-from specdial.control.switch import Counters
+from specdial.control.status import Counters
 from specdial.errors import SpecdialError
 from specdial.operating.client import RequestError, greedy
 from support import HAS_V1, architectures, families, fleet, since

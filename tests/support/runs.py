@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from specdial.control.switch import Counters
+from specdial.control.status import Counters
 from specdial.operating.client import greedy
 from support import RELEASE
 

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from specdial.control.auto import Planner
 from specdial.control.costs import Timing
 from specdial.control.learner import Learner
+from specdial.control.load import Load
 from specdial.control.plan import AutoPolicy, Plan
 from specdial.control.policy import SchedulePolicy
 from specdial.control.settings import (
@@ -22,7 +23,7 @@ from specdial.control.settings import (
     format_schedule,
     parse_schedule,
 )
-from specdial.control.switch import Load, Switch
+from specdial.control.switch import Switch
 from specdial.tools.simulation.engine import World, recovery_steps, simulate
 from specdial.tools.simulation.profiles import PROFILES
 from specdial.tools.simulation.traces import LOADS

@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from specdial.control.load import Load
 from specdial.control.policy import ThresholdPolicy
 from specdial.control.settings import (
     MAX_BATCH,
@@ -14,7 +15,7 @@ from specdial.control.settings import (
     Settings,
     SettingsError,
 )
-from specdial.control.switch import Load, Switch
+from specdial.control.switch import Switch
 from specdial.runtime import load
 from support.live import update
 

@@ -9,9 +9,10 @@ from specdial.control.acceptance import RECENT, RecentLength
 from specdial.control.arrears import Arrears
 from specdial.control.costs import Timing
 from specdial.control.ledger import ALWAYS_ON, AT_ANY_DEPTH, ONLY_OFF, PLAIN, Ledger, Spent
+from specdial.control.load import HIDDEN_STATES, Load
 from specdial.control.settings import RESUME, SCHEDULE, THRESHOLD, Settings, SettingsError
 from specdial.control.spelling import check_spelling
-from specdial.control.switch import HIDDEN_STATES, Load, Switch
+from specdial.control.switch import Switch
 from support.live import update
 
 WIDTHS = {0: 1, 1: 2, 2: 3, 3: 4}

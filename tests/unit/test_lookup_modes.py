@@ -5,11 +5,12 @@ import math
 
 import pytest
 
+from specdial.control.load import Load
 from specdial.control.lookup_yields import NEVER
 from specdial.control.modes import FIRST_TRUST, Lookups, depth_of, drafted_of
 from specdial.control.plan import range_of
 from specdial.control.settings import Settings
-from specdial.control.switch import Load, Switch
+from specdial.control.switch import Switch
 
 DEPTHS = (1, 2, 3, 5, 7, 15)
 BESIDE_A_DRAFT = Lookups(alone=DEPTHS, wider=DEPTHS)

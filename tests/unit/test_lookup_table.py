@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from specdial.control.switch import Load
+from specdial.control.load import Load
 from specdial.runtime.base import Step
 from specdial.runtime.lookup import chances, scan
 from specdial.runtime.lookup.proposer import Lookup

@@ -10,9 +10,10 @@ import pytest
 
 import specdial
 from specdial.control.changes import on_threshold
+from specdial.control.load import Load
 from specdial.control.reach import Reach
 from specdial.control.settings import Settings
-from specdial.control.switch import Load, Switch
+from specdial.control.switch import Switch
 from specdial.operating import status as status_command
 from specdial.operating import values
 from support import REPO

@@ -6,10 +6,11 @@ import pytest
 
 from specdial.control.auto import Planner
 from specdial.control.costs import Timing
+from specdial.control.load import Load
 from specdial.control.plan import AutoPolicy
 from specdial.control.reach import Reach
 from specdial.control.settings import THRESHOLD, Settings, SettingsError, format_schedule
-from specdial.control.switch import Load, Switch
+from specdial.control.switch import Switch
 from specdial.control.yields import Tally
 from specdial.runtime import load
 from specdial.tools.simulation import server

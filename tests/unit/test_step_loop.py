@@ -9,9 +9,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from specdial.control.load import OPT_OUT
 from specdial.control.settings import Settings
 from specdial.control.status import SwitchStatus
-from specdial.control.switch import OPT_OUT, Switch
+from specdial.control.switch import Switch
 from specdial.runtime.clock import StepClock
 from specdial.runtime.requests.accept_rates import ProposedDrafts
 from specdial.runtime.requests.hidden import FinalStates

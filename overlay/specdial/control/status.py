@@ -1,10 +1,26 @@
 """The status of one scheduler, as `/server_info` gives it. docs/operating.md explains it."""
 
+from dataclasses import dataclass
 from typing import TypedDict
 
 
+@dataclass
+class Counters:
+    speculative_steps: int = 0
+    plain_steps: int = 0
+    switches: int = 0
+    draft_forwards: int = 0
+    filled_tokens: int = 0
+    plain_graph_steps: int = 0
+    verified_requests: int = 0  # the sum of the batch sizes of speculative steps
+    accepted_tokens: int = 0
+    lookup_accepted_tokens: int = 0  # the part of those that lookup proposed
+    caught_up_tokens: int = 0
+    fill_graph_steps: int = 0
+
+
 class Counts(TypedDict):
-    """The fields of `switch.Counters`."""
+    """The fields of `Counters`."""
 
     speculative_steps: int
     plain_steps: int

@@ -5,14 +5,15 @@ import logging
 import math
 import time
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import asdict, dataclass, replace
-from typing import NamedTuple, cast
+from dataclasses import asdict, replace
+from typing import cast
 
 from specdial.control import ledger
 from specdial.control.acceptance import AcceptanceWatch
 from specdial.control.arrears import Arrears
 from specdial.control.auto import Planner
 from specdial.control.learner import Learner
+from specdial.control.load import UNVERIFIABLE, Load
 from specdial.control.lookup_yields import Guess
 from specdial.control.modes import FIRST_TRUST, Lookups, depth_of, describe, drafted_of
 from specdial.control.plan import AutoPolicy
@@ -25,59 +26,10 @@ from specdial.control.settings import (
     flag,
     format_schedule,
 )
-from specdial.control.status import Counts, SwitchStatus
+from specdial.control.status import Counters, Counts, SwitchStatus
 
 logger = logging.getLogger("specdial")
 LOG_EVERY = 5.0  # seconds
-
-
-class Load(NamedTuple):
-    """What a step is decided from. Under DP attention, the largest of each field over all ranks."""
-
-    running: int  # requests that are decoding
-    total: int  # those, and the ones that this prefill admits
-    unverifiable: int = 0  # 1 + an index into UNVERIFIABLE, or 0
-    declining: int = 0  # of the total, those that accept no drafts. DP ranks agree on all or none.
-
-    @property
-    def all_decline(self) -> bool:
-        return self.declining >= self.total > 0
-
-
-OPT_OUT = "speculate: false"
-BEAMS = "beam search"
-# What a verify step would honour only roughly, or not at all. Which apply depends on the worker.
-UNVERIFIABLE = (
-    "min_p",
-    "penalties",
-    "min_new_tokens",
-    "sampling_seed",
-    "custom_logit_processor",
-    "return_logprob",
-    "a grammar with ignore_eos",
-    OPT_OUT,
-    BEAMS,
-    "images",  # only in a prefill, which the fill cannot take
-    "return_hidden_states",
-)
-IMAGES = UNVERIFIABLE.index("images") + 1
-# A batch reports only its largest code, and this one also takes it out of the graphs: keep it last.
-HIDDEN_STATES = UNVERIFIABLE.index("return_hidden_states") + 1
-
-
-@dataclass
-class Counters:
-    speculative_steps: int = 0
-    plain_steps: int = 0
-    switches: int = 0
-    draft_forwards: int = 0
-    filled_tokens: int = 0
-    plain_graph_steps: int = 0
-    verified_requests: int = 0  # the sum of the batch sizes of speculative steps
-    accepted_tokens: int = 0
-    lookup_accepted_tokens: int = 0  # the part of those that lookup proposed
-    caught_up_tokens: int = 0
-    fill_graph_steps: int = 0
 
 
 class Switch:

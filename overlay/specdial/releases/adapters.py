@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from specdial.catalog.supported import RELEASES
 
 if TYPE_CHECKING:
-    from specdial.control.switch import Counters
+    from specdial.control.status import Counters
     from specdial.releases.common.budget import GraphBudget
     from specdial.releases.common.preview import Preview
     from specdial.releases.common.rehearsal import BaseRehearsal

@@ -12,9 +12,10 @@ from specdial.catalog.supported import RELEASES
 from specdial.control.auto import Planner
 from specdial.control.changes import on_threshold
 from specdial.control.learner import Learner
+from specdial.control.load import OPT_OUT
 from specdial.control.settings import STOCK_DEPTH
-from specdial.control.status import Status
-from specdial.control.switch import OPT_OUT, Counters, Switch
+from specdial.control.status import Counters, Status
+from specdial.control.switch import Switch
 from specdial.releases import adapters
 from specdial.releases.common import saved_state, verify_buffers, windows
 from specdial.releases.common.budget import GraphBudget

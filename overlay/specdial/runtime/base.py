@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 from specdial.control.arrears import Arrears
+from specdial.control.load import Load
 from specdial.control.modes import FIRST_TRUST, Lookups, mode_of
-from specdial.control.switch import Counters, Load
+from specdial.control.status import Counters
 from specdial.runtime.graphs.capture import Capture
 from specdial.runtime.graphs.variant import Variant
 

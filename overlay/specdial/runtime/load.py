@@ -5,7 +5,7 @@ import operator
 from collections.abc import Iterable
 from typing import Any
 
-from specdial.control.switch import IMAGES, Load
+from specdial.control.load import IMAGES, Load
 from specdial.runtime.base import Scheduler
 from specdial.runtime.live import LiveControl
 from specdial.runtime.requests.sampling import SamplingGuard

@@ -4,8 +4,9 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from specdial.catalog import methods
+from specdial.control.load import HIDDEN_STATES, IMAGES
 from specdial.control.modes import SKIPPED
-from specdial.control.switch import HIDDEN_STATES, IMAGES, Switch
+from specdial.control.switch import Switch
 from specdial.runtime import load
 from specdial.runtime.base import (
     NO_STEP,

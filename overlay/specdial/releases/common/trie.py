@@ -3,7 +3,7 @@
 from typing import Any
 
 from specdial.catalog.methods import TRIE
-from specdial.control.switch import Counters
+from specdial.control.status import Counters
 from specdial.runtime.upkeep.ways import NeverBehind
 from specdial.wrapping import swapped, wrap
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from specdial.catalog.methods import Method
 from specdial.control.settings import THRESHOLD, flag
-from specdial.control.switch import Counters
+from specdial.control.status import Counters
 from specdial.errors import SpecdialError
 from specdial.runtime.base import Driver, Worker
 from specdial.wrapping import wrap

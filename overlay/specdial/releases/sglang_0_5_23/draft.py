@@ -34,7 +34,7 @@ from sglang.srt.speculative.eagle_utils import (
 )
 from torch import Tensor
 
-from specdial.control.switch import Counters
+from specdial.control.status import Counters
 from specdial.releases.common.workers import count_passes
 from specdial.releases.sglang_0_5_23 import cutting, names
 from specdial.releases.sglang_0_5_23.facts import compresses

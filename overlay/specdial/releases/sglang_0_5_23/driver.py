@@ -9,8 +9,9 @@ import torch
 from sglang.srt.runtime_context import get_exec
 from torch import Tensor
 
+from specdial.control.load import OPT_OUT
 from specdial.control.modes import Lookups
-from specdial.control.switch import OPT_OUT, Counters
+from specdial.control.status import Counters
 from specdial.releases.sglang_0_5_23.depths import BaseDepths, GraphSizes
 from specdial.releases.sglang_0_5_23.names import HAS_PIPELINE
 from specdial.runtime.base import NO_STEP, Batch, Forward, Result, Site, Step, Upkeep

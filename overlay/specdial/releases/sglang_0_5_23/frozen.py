@@ -14,7 +14,7 @@ from torch import Tensor
 
 from specdial.catalog import methods
 from specdial.control.modes import Lookups
-from specdial.control.switch import Counters
+from specdial.control.status import Counters
 from specdial.releases.common.workers import count_passes
 from specdial.releases.sglang_0_5_23.decode import Decoder, is_ordinary
 from specdial.releases.sglang_0_5_23.depths import BaseDepths, GraphSizes

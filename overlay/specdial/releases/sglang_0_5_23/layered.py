@@ -18,7 +18,7 @@ from sglang.srt.speculative.multi_layer_eagle_draft_extend_cuda_graph_runner imp
 from torch import Tensor
 
 from specdial.catalog import methods
-from specdial.control.switch import Counters
+from specdial.control.status import Counters
 from specdial.releases.common.workers import count_passes
 from specdial.releases.sglang_0_5_23 import names
 from specdial.releases.sglang_0_5_23.decode import Decoder, is_ordinary

@@ -17,8 +17,8 @@ from sglang.srt.speculative.spec_utils import prepare_mamba_track_for_verify
 from torch import Tensor
 
 from specdial.catalog.methods import TRIE
+from specdial.control.load import BEAMS
 from specdial.control.modes import Lookups
-from specdial.control.switch import BEAMS
 from specdial.releases.sglang_0_5_23.beams import Beams
 from specdial.releases.sglang_0_5_23.decode import Decoder, as_plain_server, is_ordinary
 from specdial.releases.sglang_0_5_23.driver import CaptureSite, chain_links

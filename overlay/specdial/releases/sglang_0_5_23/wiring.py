@@ -15,7 +15,7 @@ from sglang.srt.runtime_context import get_context, get_exec, get_parallel, get_
 from sglang.srt.speculative import eagle_worker_v2
 
 from specdial.catalog import features, methods
-from specdial.control.switch import Counters
+from specdial.control.status import Counters
 from specdial.errors import SpecdialError
 from specdial.releases.common import forecast, lookup_flags, reserve
 from specdial.releases.common.budget import GraphBudget

@@ -22,7 +22,7 @@ from sglang.srt.utils.common import require_mlp_sync, require_mlp_tp_gather
 from torch import Tensor
 
 from specdial.catalog.methods import FILL
-from specdial.control.switch import Counters
+from specdial.control.status import Counters
 from specdial.releases.common.workers import count_passes
 from specdial.releases.sglang_0_5_9 import extend, names
 from specdial.releases.sglang_0_5_9.launch import draft_backends

@@ -9,7 +9,8 @@ import torch
 from sglang.srt.model_executor.forward_batch_info import CaptureHiddenMode
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 
-from specdial.control.switch import OPT_OUT, Counters
+from specdial.control.load import OPT_OUT
+from specdial.control.status import Counters
 from specdial.releases.common.trie import Trie
 from specdial.releases.sglang_0_5_9 import names
 from specdial.releases.sglang_0_5_9.depths import Depths

@@ -10,7 +10,7 @@ from sglang.srt.model_executor.model_runner import ModelRunner
 from sglang.srt.utils import get_available_gpu_memory
 
 from specdial.catalog import methods
-from specdial.control.switch import Counters
+from specdial.control.status import Counters
 from specdial.releases.common import forecast, reserve
 from specdial.releases.common.budget import GraphBudget
 from specdial.releases.common.workers import driver_builder

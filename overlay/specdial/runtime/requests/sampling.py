@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from specdial.control.switch import BEAMS, OPT_OUT, UNVERIFIABLE
+from specdial.control.load import BEAMS, OPT_OUT, UNVERIFIABLE
 
 OWN_SEED = "its own sampling_seed"  # where only the requests that give a seed have one
 SAMPLING_MASK = "return_sampling_mask"

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from specdial.catalog import methods
-from specdial.control.switch import Counters
+from specdial.control.status import Counters
 from specdial.runtime.base import Batch, Group, ModelRunner, Request
 from specdial.runtime.upkeep import coverage
 from specdial.runtime.upkeep.backlog import Backlog

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from specdial.catalog.methods import CATCH_UP, FILL, KEPT_WARM, SHARED
 from specdial.control.arrears import Arrears
-from specdial.control.switch import Counters
+from specdial.control.status import Counters
 from specdial.runtime.base import Batch, Request
 from specdial.runtime.upkeep.backlog import Backlog
 from specdial.runtime.upkeep.choice import Extend

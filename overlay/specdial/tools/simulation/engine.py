@@ -14,9 +14,10 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from specdial.control.costs import Timing
+from specdial.control.load import Load
 from specdial.control.modes import LONGEST_MATCH, drafted_of
 from specdial.control.policy import ThresholdPolicy
-from specdial.control.switch import Load, Switch
+from specdial.control.switch import Switch
 from specdial.tools.simulation.profiles import Profile, accept_length
 from specdial.tools.simulation.server import Server, auto_depth, fixed_seconds
 from specdial.tools.simulation.text import Text

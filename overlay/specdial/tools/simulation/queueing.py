@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from specdial.control.costs import Timing
+from specdial.control.load import Load
 from specdial.control.modes import depth_of, drafted_of
-from specdial.control.switch import Load
 from specdial.files.arrivals import Arrival
 from specdial.tools.simulation.engine import measured
 from specdial.tools.simulation.server import Server
