@@ -106,7 +106,7 @@ class Driver(Protocol):
 
     @property
     def unverifiable(self) -> tuple[str, ...]:
-        """The features in `switch.UNVERIFIABLE` that keep a batch from speculating here."""
+        """The features in `load.UNVERIFIABLE` that keep a batch from speculating here."""
 
     @property
     def declined(self) -> tuple[str, ...]:
