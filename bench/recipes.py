@@ -1,8 +1,8 @@
 """Puts a file of launch recipes through `doctor --gpu`, with `auto` added to each.
 
 A line of the file is a JSON object with `model`, `flags` (a list) and `cell`, whose first word is
-the GPU. The configs are those of the family's counted launch. A server can still fall back when its
-start-up checks fail. Run it with the python that scripts/env prints, on 1.0.1.
+the GPU. Most configs are those of the family's counted launch. A server can still fall back when
+its start-up checks fail. Run it with the python that scripts/env prints, on 1.0.1.
 """
 
 import argparse
@@ -25,12 +25,19 @@ from specdial.tools.doctor import checks, gpus
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 counting = importlib.import_module("support.counting")
 shapes = importlib.import_module("support.counting.models.base")
+grouped = importlib.import_module("support.counting.models.grouped")
+latent = importlib.import_module("support.counting.models.latent")
 
 Recipe = dict[str, Any]
 ALGORITHM, DRAFT = "--speculative-algorithm", "--speculative-draft-model-path"
 ITSELF = "MODEL"  # as a recipe names a draft that is in the model's checkpoint
-OLD_DP = "--enable-dp-attention"
+OLD_DP, OLD_KERNEL = "--enable-dp-attention", "--monokernel-backend"
 SAME_CHIP = {"gb300": "b300", "rtx6000": "rtx-pro-6000"}
+# The model and the draft, where a recipe needs a checkpoint that no counted launch has.
+OWN_CONFIGS = {
+    ("ERNIE-5.5-Flash", "DSPARK"): (latent.ERNIE_5_5_FLASH_IN_FP4, None),
+    ("MiniMax-M3.1-Flash", "DSPARK"): (grouped.MINIMAX_M3, grouped.MINIMAX_M3_DSPARK),
+}
 ACCEPTED, REFUSED, UNCHECKED = "accepted", "refused", "unchecked"
 
 
@@ -46,10 +53,14 @@ def value(flags: list[str], name: str) -> str | None:
 
 
 def respelt(flags: list[str]) -> list[str]:
-    """Some recipes ask for DP attention in a way that SGLang 1.0 has removed."""
-    if OLD_DP not in flags:
-        return list(flags)
-    return ["--attn-dp-size" if word == "--dp" else word for word in flags if word != OLD_DP]
+    """Some recipes have flags that SGLang 1.0 has renamed."""
+    words = list(flags)
+    if value(words, OLD_KERNEL) == "msa":
+        place = words.index(OLD_KERNEL)
+        words[place : place + 2] = ["--enable-nvidia-megakernel"]
+    if OLD_DP not in words:
+        return words
+    return ["--attn-dp-size" if word == "--dp" else word for word in words if word != OLD_DP]
 
 
 def method_of(flags: list[str]) -> str:
@@ -67,6 +78,8 @@ def configs(recipe: Recipe) -> tuple[Any, Any] | None:
     if family is None:
         return None
     method = method_of(flags)
+    if own := OWN_CONFIGS.get((recipe["model"], method)):
+        return own
     names = fnmatch.filter(counting.LAUNCHES, family.launches)
     launches = [counting.LAUNCHES[name] for name in names]
     alike = next((each for each in launches if method_of(each.flags.split()) == method), None)
@@ -101,7 +114,9 @@ def outcome(recipe: Recipe, gpu: str, folder: Path) -> Outcome:
     model = draft = str(folder / "absent")  # doctor then checks specdial's own rules
     if found and not obstacle:
         model = found[0].write(folder / "target")
-        draft = found[1].write(folder / "draft") if found[1] else model
+        # SGLang looks for a DSpark draft that the flags do not name in the model's folder.
+        place = folder / "draft" if DRAFT in flags else Path(model, "dspark")
+        draft = found[1].write(place) if found[1] else model
     if DRAFT in flags:
         flags[flags.index(DRAFT) + 1] = draft
     flags += ["--model-path", model, "--load-format", "dummy"]

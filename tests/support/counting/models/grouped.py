@@ -139,6 +139,15 @@ MINIMAX_M3 = Model(
     with_vision("MiniMaxM3SparseForConditionalGeneration", "minimax_m3_vl", _MINIMAX, _CLIP),
     854_000_000_000,
 )
+_MINIMAX_DSPARK = _MINIMAX | {  # The keys are those that SGLang reads, and the shape is assumed.
+    **{"dspark_use_dense_ffn": True, "dspark_ffn_hidden_size": 12288, "dspark_block_size": 7},
+    **{"dspark_markov_rank": 256, "dspark_noise_token_id": 0},
+    "dflash_config": {"num_hidden_layers": 5, "num_target_layers": 60}
+    | {"target_layer_ids": [10, 20, 30, 40, 50]},
+}
+MINIMAX_M3_DSPARK = Model(
+    with_vision("DSparkMiniMaxDraftModel", "minimax_m3_vl", _MINIMAX_DSPARK, _CLIP), 3_900_000_000
+)
 
 INKLING_2 = Model(
     {

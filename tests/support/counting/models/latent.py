@@ -208,6 +208,11 @@ ERNIE_5_5_FLASH = Model(
     | {**_DSPARK, "dspark_block_size": 7, "dspark_target_layer_ids": [40, 41, 42]},
     300_000_000_000,  # in FP8, where the published experts have four bits
 )
+ERNIE_5_5_FLASH_IN_FP4 = Model(
+    ERNIE_5_5_FLASH.config
+    | {"quantization_config": FP8 | {"scale_fmt": "ue8m0", "expert_dtype": "mxfp4"}},
+    165_000_000_000,
+)
 ERNIE_5_5_FLASH_WITH_MTP = Model(
     {key: value for key, value in ERNIE_5_5_FLASH.config.items() if "dspark" not in key}
     | {"num_nextn_predict_layers": 1, "compress_ratios": [128] + ([128] * 6 + [-2]) * 6 + [-2]},
