@@ -135,7 +135,18 @@ def test_beside_grammars_penalties_and_seeds(server, plain, threshold):
     assert held.counters["lookup_accepted_tokens"] > 0
 
 
-@pytest.mark.parametrize("field", ["return_logprob", "return_hidden_states"])
+def test_auto_serves_beams_and_learns_nothing_from_their_steps(server, plain):
+    """Their rows would make a plain step at that number of requests seem slow."""
+    assert_as_plain(server, plain, [beams(TEXTS[0], 40, width=6)], "auto")
+    assert server.probe("call", lookups.timed_steps) == 0
+    held = assert_as_plain(server, plain, comings_and_goings(), "keep")
+    assert held.counters["speculative_steps"] > 0
+    assert server.probe("call", lookups.timed_steps) > 0
+
+
+@pytest.mark.parametrize(
+    "field", ["return_logprob", "return_hidden_states", "return_sampling_mask"]
+)
 def test_beside_a_request_for_more_than_tokens(server, plain, field):
     asked = {"input_ids": TEXTS[0], "sampling_params": greedy(30), "rid": "at0--", field: True}
     searched = {"input_ids": TEXTS[1], "sampling_params": greedy(6, beam_width=3), "rid": "at2--"}

@@ -111,6 +111,11 @@ def hooked_for_beams(probe):
     return hasattr(probe.scheduler.update_running_batch, "__wrapped__")
 
 
+def timed_steps(probe):
+    learner = probe.attached.switch.learner
+    return sum(learner.planner.timed) + len(learner.timings)
+
+
 def retract_often(probe, interval):
     """SGLang's own test switch. With no interval it is off again."""
     from sglang.srt.managers import scheduler
