@@ -8,11 +8,16 @@ import math
 from pathlib import Path
 from statistics import fmean
 
+import numpy as np
+
 from specdial.control.memory import recall, remember
-from specdial.files.arrivals import faster, read_arrivals
+from specdial.control.settings import Settings
+from specdial.files.arrivals import Arrival, faster, read_arrivals
 from specdial.tools.simulation import replay
 from specdial.tools.simulation.engine import World, simulate
 from specdial.tools.simulation.profiles import PROFILES, Profile
+from specdial.tools.simulation.queueing import serve
+from specdial.tools.simulation.server import Server
 
 # Powers of two, and sizes just above a graph's, where padding costs most.
 LOADS = (1, 2, 3, 4, 8, 9, 16, 17, 32, 33, 49, 64, 65, 97, 128, 129, 193, 256, 257, 385, 512)
@@ -44,6 +49,20 @@ def from_saved_state(profile: Profile, requests: int, seeds: range) -> tuple[flo
     return fmean(restarted) / fmean(going_on), fmean(fresh) / fmean(going_on)
 
 
+def over_best_threshold(profile: Profile, arrivals: list[Arrival], seeds: range) -> str:
+    """The seeds' requests are pooled, since a few requests set one run's p99."""
+    threshold = replay.compare(profile, arrivals, noise=0.2).best
+
+    def pooled(settings: Settings) -> tuple[float, ...]:
+        runs = [serve(Server(profile, settings), arrivals, seed=seed) for seed in seeds]
+        times = [seconds for run in runs for seconds in run.token_seconds]
+        return fmean(run.throughput for run in runs), *np.percentile(times, (50, 99))
+
+    ratios = np.divide(pooled(Settings(auto=True)), pooled(Settings(threshold)))
+    text = "over threshold {}: throughput {:.3f}, time per token {:.3f} (median) and {:.3f} (p99)"
+    return text.format(threshold, *ratios)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--profile", nargs="+", choices=PROFILES, default=list(PROFILES))
@@ -56,15 +75,8 @@ def main() -> None:
         for path in args.arrivals or ():
             arrivals = replay.within_budget(read_arrivals(path))
             for scale in args.rate_scale:
-                runs = replay.compare(profile, faster(arrivals, scale), noise=0.2)
-                auto, best = runs.auto, runs.fixed[runs.best]
-                print(
-                    f"{profile.name}, {path.name} at {scale:g}x, over threshold {runs.best}: "
-                    f"throughput {auto.throughput / best.throughput:.3f}, time per token "
-                    f"{auto.time_per_token(50) / best.time_per_token(50):.3f} (median) and "
-                    f"{auto.time_per_token(99) / best.time_per_token(99):.3f} (p99)",
-                    flush=True,
-                )
+                figures = over_best_threshold(profile, faster(arrivals, scale), seeds)
+                print(f"{profile.name}, {path.name} at {scale:g}x, {figures}", flush=True)
         if args.arrivals:
             continue
         scores = sorted((over_best_depth(profile, size, seeds), size) for size in LOADS)
