@@ -10,7 +10,7 @@ from specdial.operating.client import RequestError
 from specdial.tools.gpucheck import tiny_block
 from specdial.tools.server import free_port
 from specdial.wrapping import wrap
-from support import HAS_V1, architectures, fleet, lookups, since, soak
+from support import HAS_V1, architectures, fleet, layered, lookups, since, soak
 from support.forked import ForkedServer
 from support.runs import (
     ALWAYS,
@@ -87,9 +87,9 @@ def route_through(prefill, port, decode):
 
 
 @contextlib.contextmanager
-def disaggregated(models, worker, *for_prefill):
+def disaggregated(models, worker, *for_prefill, for_both=()):
     port = free_port()
-    shared = ["--disaggregation-bootstrap-port", port, *fleet.LOOKUP]
+    shared = ["--disaggregation-bootstrap-port", port, *fleet.LOOKUP, *for_both]
     flags = [[*shared, "--disaggregation-mode", mode] for mode in ("prefill", "decode")]
     flags[0] += for_prefill
     if not HAS_V1:  # the default registers its memory with CUDA
@@ -128,7 +128,9 @@ def test_a_pipelined_prefill_server(tmp_path, worker):
         models = fleet.tiny_models(tmp_path)
         taps = {"mask_token_id": tiny_block.MASK, "target_layer_ids": [5, 6]}
         tiny_block.write_dflash(tmp_path / worker, models.target, dflash_config=taps)
-    with disaggregated(models, worker, "--pp-size", 2) as (prefill, decode):
+    auto = ["--speculative-disable-batch-threshold", "auto"]
+    with disaggregated(models, worker, "--pp-size", 2, for_both=auto) as (prefill, decode):
+        assert run(decode, requests, "keep").tokens == models.greedy(requests)
         prefill.set(speculative_disable_batch_threshold=0)  # its peer needs the draft all the same
         for setting in (ALWAYS, Flip(0.5)):
             result = run(decode, requests, setting, watch_draft=True)
@@ -138,6 +140,23 @@ def test_a_pipelined_prefill_server(tmp_path, worker):
             assert all((rows[:4] != 1).all() for rows in result.draft_kv), "no draft's KV came"
         stages = prefill.probe_all("status")
         assert [(each["threshold"], each["plain_steps"]) for each in stages] == [(0, 0)] * 2
+        soak.assert_nothing_is_held(decode)
+
+
+@pytest.mark.skipif(not since("1.0.1"), reason="only this release switches it")
+def test_such_a_pair_with_multi_layer_eagle(tmp_path):
+    target, requests = layered.mimo_v2(tmp_path), [Request(prompt, 30) for prompt in prompts(3)]
+    models = fleet.Models(target, target, "--skip-server-warmup")
+    with models.start("plain-overlap") as plain:
+        expected = run(plain, requests, flush=False).tokens
+    eagle = ["--speculative-algorithm", "EAGLE"]
+    with disaggregated(models, "overlap", for_both=eagle) as (_, decode):
+        assert decode.probe("status")["worker"] == "MultiLayerEagleWorkerV2"
+        for setting in (ALWAYS, Flip(0.5), 0):
+            result = run(decode, requests, setting)
+            assert result.tokens == expected, setting
+            assert (result.accepted > 0) == (setting != 0)
+            assert (result.counters["plain_steps"] > 0) == (setting != ALWAYS)
         soak.assert_nothing_is_held(decode)
 
 
