@@ -24,7 +24,7 @@ LONGEST_REST = 64
 REST_SECONDS = 1.0
 # Beside a step this long a plan costs little, and a burst may last for few steps. Plans may then
 # come twice as often.
-LONG_STEP = 0.02  # seconds
+LONG_STEP = 0.03  # seconds
 
 # A trial is one step at a depth that is not the best known. Trials are paid for with credit, which
 # the server earns as it decodes.
