@@ -118,16 +118,13 @@ class Draft(parking.BaseDraft):
         if self.relays_probabilities:
             # From 1.0.1 they are relayed in the draft's own vocabulary.
             vocabulary = getattr(self.worker, "draft_probs_vocab_size", None)
-            state.draft_probs = self.no_probabilities(len(reqs), vocabulary)
+            shape = len(reqs), vocabulary or self.target.model_config.vocab_size
+            state.draft_probs = self.table.new_zeros((1, 1), dtype=torch.float32).expand(shape)
         if self.worker.seed_dsa_topk_from_draft_extend:
             state.dsa_topk_indices = self.table.new_full((1, 1), -1).expand(
                 len(reqs), names.seed_width(self.worker)
             )
         return super().park(reqs, state, features)
-
-    def no_probabilities(self, rows: int, vocabulary: int | None = None) -> Tensor:
-        vocabulary = vocabulary or self.target.model_config.vocab_size
-        return self.table.new_zeros((1, 1), dtype=torch.float32).expand(rows, vocabulary)
 
     def _cut(self, rows: int, hidden: Tensor, extend: Any, *args: Any, **kwargs: Any) -> Tensor:
         """Runs one of SGLang's extends as far as attention, and returns the features of `hidden`.
