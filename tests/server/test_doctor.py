@@ -54,7 +54,9 @@ def test_it_foresees_the_fallback(tiny):
 def test_it_says_why_lookup_is_off(tiny, worker, threshold, flags, reason):
     report = tiny.doctor(worker, *flags, threshold=threshold)
     assert (report["lookup"]["on"], report["lookup"]["table_bytes"]) == (False, 0)
-    assert (reason if since("1.0.1") else "needs SGLang 1.0.1") in text.of(report, True)
+    if not since("1.0.1"):
+        reason = "does not support lookup on this SGLang (it does on 1.0.1)"
+    assert reason in " ".join(text.of(report, True).split())
 
 
 @NEEDS_LOOKUP

@@ -98,7 +98,7 @@ def test_a_method_that_sglang_chooses_later_is_refused(tiny, tmp_path):
     config.write_text(json.dumps({**json.loads(config.read_text()), **assistant}))
     flags = [*MTP, "--speculative-draft-model-path", tmp_path, "--speculative-skip-draft-check"]
     (refusal,) = tiny.doctor("chain", *flags)["refused"]
-    assert "can switch Gemma's MTP only on SGLang 0.5.19, 0.5.20, " in refusal
+    assert "does not support Gemma's MTP on this SGLang (it does on 0.5.19 to " in refusal
 
 
 @pytest.mark.skipif(not since("1.0.1"), reason="no such variable")

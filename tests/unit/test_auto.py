@@ -154,8 +154,8 @@ def test_fast_steps_are_planned_for_less_often_until_the_load_moves(seconds, lea
 @pytest.mark.parametrize("timed", [False, True])
 @pytest.mark.parametrize("changed_at", range(70, 140, 9))
 def test_ranks_share_plans_on_the_same_steps_though_only_one_has_metrics(changed_at, timed):
-    ranks = [Switch(Settings(8), WIDTHS, graphs=False) for _ in range(2)]
-    ranks[0].watched, plans, shared_at = True, [], ([], [])
+    ranks = [Switch(Settings(8), WIDTHS, graphs=False, watched=each) for each in (True, False)]
+    plans, shared_at = [], ([], [])
 
     def share(rank, plan):
         shared_at[rank].append(step)

@@ -43,6 +43,7 @@ class Request:
     def __init__(self, speculate=True, return_logprob=False):
         self.sampling_params = SimpleNamespace(custom_params={"speculate": speculate})
         self.return_logprob = return_logprob
+        self.spec_correct_drafts_histogram = []
 
     def finished(self):
         return False
@@ -77,14 +78,16 @@ class Driver:
 class Server:
     """Stands for the scheduler and the sampling."""
 
+    spec_num_forward_ct = 0
+
     def __init__(self, disaggregated=False):
         self.draft_worker = SimpleNamespace(forward_batch_generation=lambda batch: None)
         self.running_batch = SimpleNamespace(reqs=[])
-        self.declined, self.counted_depths = [], []
+        self.declined, self.counted_drafts = [], []
         self.driver, self.switch = Driver(), Switch(Settings(2), WIDTHS, graphs=False)
         self.loop = StepLoop(
             self,
-            Serving(Mode.DECODE, multimodal=False, disaggregated=disaggregated),
+            Serving(Mode.DECODE, multimodal=False, disaggregated=disaggregated, overlaps=True),
             self.switch,
             self.driver,
             self,
@@ -93,6 +96,7 @@ class Server:
             FinalStates(torch.nn.Module()),
             ProposedDrafts(WIDTHS, 3),
         )
+        self.loop.proposed.attach(self)
         self.loop.install()
 
     def run_batch(self, batch):
@@ -101,7 +105,8 @@ class Server:
         return self.draft_worker.forward_batch_generation(batch)
 
     def process_batch_result(self, batch, result):
-        self.counted_depths.append(self.loop.proposed.depth)
+        self.spec_num_forward_ct += len(batch.reqs)
+        self.counted_drafts.append(self.specdial_proposed)
 
     def prepare(self, reqs):
         pass
@@ -141,7 +146,7 @@ def test_a_result_that_comes_a_step_late_is_counted_as_its_own_step():
     server.process_batch_result(*on)
     server.launch(reqs[:1])
     server.process_batch_result(*off)
-    assert server.counted_depths == [3, 0]
+    assert server.counted_drafts == [2 * 3, 2 * 3]
     assert server.counts("verified_requests", "accepted_tokens") == [2, 2 * ACCEPTED]
 
 
@@ -172,6 +177,17 @@ def test_a_prefill_drafts_if_the_next_step_or_a_peer_would(running, disaggregate
     server.step(requests(1), Mode.EXTEND)
     assert server.driver.calls == [depth]
     assert server.counts("speculative_steps", "plain_steps", "verified_requests") == [0, 0, 0]
+
+
+def test_a_batch_that_stays_as_it_is_follows_a_change_of_the_setting():
+    server = Server()
+    batch, _ = server.launch(requests(2))
+    for threshold in (None, None, 1, None, 2, None):
+        if threshold:
+            server.switch.change_to(Settings(threshold))
+        server.run_batch(batch)
+    assert server.driver.calls == [3, 3, 3, 0, 0, "resume", 3, 3]
+    assert server.counts("speculative_steps", "plain_steps", "switches") == [5, 2, 2]
 
 
 def test_a_prebuilt_batch_is_no_step():

@@ -32,6 +32,18 @@ TOKENS_IN_A_STRETCH = 16  # Tokens come in stretches, so so many count as one ob
 Guess = tuple[int, bool, bool]
 
 
+def drafts_own(
+    depth: int, drafted: int, trust: int, guesses: Sequence[Guess] | None, accepted: list[int]
+) -> list[int]:
+    """For each request that had the draft's guesses, how many of those were accepted."""
+    if not drafted:
+        return []
+    if guesses is None:
+        return accepted
+    own = [count for guess, count in zip(guesses, accepted, strict=True) if guess[0] < trust]
+    return own if drafted == depth else [min(count, drafted) for count in own]
+
+
 class Counts:
     """Of first guesses and of later ones, each tried only once the one before it was right."""
 

@@ -14,7 +14,7 @@ from specdial.control.arrears import Arrears
 from specdial.control.auto import Planner
 from specdial.control.learner import Learner
 from specdial.control.load import UNVERIFIABLE, Load
-from specdial.control.lookup_yields import Guess
+from specdial.control.lookup_yields import Guess, drafts_own
 from specdial.control.modes import FIRST_TRUST, Lookups, depth_of, describe, drafted_of
 from specdial.control.plan import AutoPolicy
 from specdial.control.policy import Decision, FixedPolicy, Policy, SchedulePolicy, ThresholdPolicy
@@ -86,6 +86,7 @@ class Switch:
         # Kept over live changes: ranks have measured differently, but they share its last plan.
         self._last_auto = self._first_auto()
         self._told_of_ceiling = False
+        self._steady: Policy | None = None  # one that would only repeat the last decision
         self._use(settings)
         starts_on = self.policy.prefill(0, 1)
         self.decision = Decision(self.full_depth if starts_on else 0, "no decode step yet")
@@ -127,6 +128,7 @@ class Switch:
     def _use(self, settings: Settings) -> None:
         self.settings = settings
         self.auto: AutoPolicy | None = None
+        self.measuring = settings.auto or self.watched
         self.learner.restart()
         self.policy: Policy
         if settings.auto:
@@ -141,7 +143,8 @@ class Switch:
         """Steps in this block follow the policy that it yields, and leave no trace."""
         state, counts = dict(vars(self)), asdict(self.counters)
         self.policy = policy = FixedPolicy(self.full_depth)
-        self.auto, self.logs, self.watched = None, False, False
+        self.auto = None
+        self.logs = self.watched = self.measuring = False
         try:
             yield policy
         finally:
@@ -163,13 +166,9 @@ class Switch:
         )
         self._use(replace(self.settings, schedule=schedule))
 
-    @property
-    def measuring(self) -> bool:
-        return self.auto is not None or self.watched
-
     def decode(self, load: Load, arrears: Callable[[], Arrears] | None = None) -> int:
         """The mode of this decode step. `arrears` are a draft model's, if it has any."""
-        if self.auto or self.watched:
+        if self.measuring:
             self.learner.before_step(self.auto, arrears, load.running)
         self.requests = load.running
         decision = self.policy.decode(load.running)
@@ -185,7 +184,21 @@ class Switch:
             self._log()
         if self.auto and self.auto.plan.held and self.logs and not self._told_of_ceiling:
             self._tell_of_ceiling()
+        if not self.measuring:
+            by_load = isinstance(self.policy, ThresholdPolicy | SchedulePolicy)
+            self._steady = self.policy if by_load and not (self._unlogged and self.logs) else None
         return mode
+
+    def repeats(self) -> bool:
+        """For the last step's requests: counts that step again, unless `decode` has to run."""
+        if self._steady is not self.policy:
+            return False
+        if self.decision.mode:
+            self.counters.speculative_steps += 1
+        else:
+            self.counters.plain_steps += 1
+        self.ledger.launched()
+        return True
 
     def _take(self, decision: Decision, load: Load, arrears: Callable[[], Arrears] | None) -> None:
         """Makes the policy's decision the switch's, unless the batch cannot follow it."""
@@ -273,25 +286,21 @@ class Switch:
         trust: int = FIRST_TRUST,
     ) -> None:
         """`accepted` has a count for each request, and `guesses` what lookup noted, if it ran."""
-        counters, tally, total = self.counters, self.learner.tally, sum(accepted)
+        counters, total = self.counters, sum(accepted)
         counters.verified_requests += len(accepted)
         counters.accepted_tokens += total
-        drafted = drafted_of(mode) if self.learner.planner.has_draft else 0
-        own = accepted if drafted else []  # the counts of the draft's guesses
-        if guesses is not None:
-            if drafted:
-                pairs = zip(guesses, accepted, strict=True)
-                own = [count for guess, count in pairs if guess[0] < trust]
-                if drafted < depth_of(mode):
-                    own = [min(count, drafted) for count in own]
-            if self.measuring:
-                tally.lookup.add(depth_of(mode), drafted, trust, guesses, accepted)
+        drafted, own, own_total = mode, accepted, total  # of the draft's guesses
         if self.lookups:
-            counters.lookup_accepted_tokens += total - sum(own)
+            depth, drafted = depth_of(mode), drafted_of(mode) * self.lookups.has_draft
+            own = drafts_own(depth, drafted, trust, guesses, accepted)
+            own_total = sum(own)
+            counters.lookup_accepted_tokens += total - own_total
+            if self.measuring and guesses is not None:
+                self.learner.tally.lookup.add(depth, drafted, trust, guesses, accepted)
         if self.logs and own:
-            self.acceptance.add(len(own), sum(own))
+            self.acceptance.add(len(own), own_total)
         if self.measuring:
-            tally.add(drafted, own)
+            self.learner.tally.add(drafted, own)
 
     def change_to(self, settings: Settings, benched: bool = False) -> None:
         self.ledger.settle()  # while its steps can still be valued

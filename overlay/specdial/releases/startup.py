@@ -81,6 +81,7 @@ class Attachment:
             decode_mode=ForwardMode.DECODE,
             multimodal=self.preview.target.is_multimodal,
             disaggregated=args.disaggregation_mode != "null",
+            overlaps=not args.disable_overlap_schedule,
         )
         self.loop = StepLoop(
             scheduler,

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 from specdial.control.arrears import Arrears
 from specdial.control.load import Load
-from specdial.control.modes import FIRST_TRUST, Lookups, mode_of
+from specdial.control.modes import FIRST_TRUST, Lookups
 from specdial.control.status import Counters
 from specdial.runtime.graphs.capture import Capture
 from specdial.runtime.graphs.variant import Variant
@@ -36,14 +36,11 @@ class Step(NamedTuple):
     cause: str = ""  # of a decode step's depth, as the ledger names it
     skipped: int = 0  # of its guesses, those that the draft leaves to lookup
     trust: int = FIRST_TRUST  # the shortest match that replaces the draft's guesses
+    mode: int = 0  # a decode step's depth and skipped guesses, as the switch numbers them
 
     @property
     def drafted(self) -> int:
         return self.depth - self.skipped
-
-    @property
-    def mode(self) -> int:
-        return mode_of(self.depth, self.drafted)
 
 
 NO_STEP = Step(0, False, Load(0, 0))  # before the first
@@ -65,7 +62,8 @@ class Upkeep(Protocol):
     def catch_up(self, batch: Batch, wholly: bool) -> int:
         """Makes up for some of that, or for all of it. Returns the number of tokens."""
 
-    def after_speculating(self, batch: Batch) -> None: ...
+    def after_speculating(self, batch: Batch) -> None:
+        """For a way that misses tokens. Others may be spared the call."""
 
     def forget(self) -> None:
         """Called once no request and no cached text is left."""
@@ -124,7 +122,10 @@ class Driver(Protocol):
         """Called once, when the weights are loaded and the KV pool is backed."""
 
     def prepare(self, batch: Batch) -> None:
-        """Sees the scheduler's own batch, before the scheduler readies it for the worker."""
+        """Sees the scheduler's own batch, before the scheduler readies it for the worker.
+
+        A step that repeats the last one, in the same batch, may do without this.
+        """
 
     def resume(self, batch: Batch) -> None:
         """Gives each parked request a proposal."""

@@ -27,6 +27,8 @@ from specdial.runtime.requests.hidden import FinalStates
 from specdial.runtime.requests.sampling import SamplingGuard
 from specdial.wrapping import wrap
 
+CONTEXT_EVERY = 4  # steps between two readings of a batch's mean context
+
 
 class Serving(NamedTuple):
     """What the loop needs to know of the server."""
@@ -34,6 +36,7 @@ class Serving(NamedTuple):
     decode_mode: object  # SGLang's ForwardMode.DECODE. Its predicates cost more than a decision.
     multimodal: bool
     disaggregated: bool
+    overlaps: bool
 
 
 @dataclass(eq=False)
@@ -55,8 +58,11 @@ class StepLoop:
     metrics: Metrics | None = None
     shared: load.SharedLoad | None = None  # under DP attention
     step: Step = field(default=NO_STEP, init=False)  # the latest
-    # The latest step's requests, if nothing but their number mattered to the decision.
+    batch: Batch = field(default=None, init=False)  # the latest
+    # The latest step's requests, if only their number mattered, and no draft model keeps a backlog.
     ordinary: list[Request] | None = field(default=None, init=False)
+    timed: Step = field(default=NO_STEP, init=False)  # the latest that the clock began
+    context: float = field(default=0, init=False)  # its requests' mean
 
     def install(self) -> None:
         wrap(self.scheduler, "run_batch", self._run_batch)
@@ -65,12 +71,14 @@ class StepLoop:
 
     def _run_batch(self, stock: Any, batch: Batch, *args: Any, **kwargs: Any) -> Result:
         decodes = batch.forward_mode is self.serving.decode_mode
-        if decodes or not batch.forward_mode.is_prebuilt():
-            same = decodes and batch.reqs == self.ordinary and not batch.is_extend_in_batch
-            self.step = self._decide_again() if same else self._decide(batch)
+        same = decodes and batch.reqs == self.ordinary and not batch.is_extend_in_batch
+        if same and batch is self.batch:
+            if self.switch.measuring or not self.switch.repeats():
+                self._decide_again(batch)
+        elif decodes or not batch.forward_mode.is_prebuilt():
+            self.batch, self.step = batch, self._decide(batch)
             self.driver.prepare(batch)
-            if not same:
-                self.sampling.prepare(batch.reqs)
+            self.sampling.prepare(batch.reqs)
         return stock(batch, *args, **kwargs)
 
     def _decide(self, batch: Batch) -> Step:
@@ -81,46 +89,49 @@ class StepLoop:
             now = load.local_load(batch, self.scheduler.running_batch.reqs, self.guard)
         eager = now.unverifiable == HIDDEN_STATES
         self.ordinary = None
-        mode = batch.forward_mode
-        if batch.is_extend_in_batch or (mode is not serving.decode_mode and mode.is_extend()):
+        kind = batch.forward_mode
+        if batch.is_extend_in_batch or (kind is not serving.decode_mode and kind.is_extend()):
             # Only the draft's own extend has the embeddings of images. A larger code may hide them.
             images = now.unverifiable >= IMAGES and serving.multimodal
             # A PD peer may speculate at once on what it is sent, so it needs a proposal.
             drafts = switch.prefill(now) or serving.disaggregated or images
             return Step(switch.full_depth if drafts else 0, True, now, eager)
         owed = driver.upkeep.owed(batch.reqs) if driver.any_parked else None
-        skipped, depth = divmod(switch.decode(now, owed), SKIPPED)
+        skipped, depth = divmod(mode := switch.decode(now, owed), SKIPPED)
         catches_up = owed is not None and (depth > skipped or switch.catching_up)
         # Under DP attention the agreed load does not say which rank has them.
         declining = self.guard.declining(batch.reqs) if now.declining or self.shared else ()
-        if switch.auto or switch.watched:
+        if switch.measuring:
             switch.learner.tally.count(len(batch.reqs), len(declining))
         switch.ledger.launched()
         special = self.shared or now.unverifiable or now.declining
         if not special and driver.upkeep.name != methods.CATCH_UP:
             self.ordinary = list(batch.reqs)
-        return Step(
-            depth, False, now, eager, catches_up, declining, switch.cause, skipped, switch.trust
-        )
+        cause, trust = switch.cause, switch.trust
+        return Step(depth, False, now, eager, catches_up, declining, cause, skipped, trust, mode)
 
-    def _decide_again(self) -> Step:
+    def _decide_again(self, batch: Batch) -> None:
         """Most steps have the last one's requests. A call that is saved is a cache miss too."""
         switch, step = self.switch, self.step
-        skipped, depth = divmod(switch.decode(step.load), SKIPPED)
-        if switch.auto or switch.watched:
+        mode = switch.decode(step.load)
+        if switch.measuring:
             switch.learner.tally.count(step.load.running, 0)
         switch.ledger.launched()
-        cause, trust = switch.cause, switch.trust
-        if (depth, skipped, cause, trust) == (step.depth, step.skipped, step.cause, step.trust):
-            return step
-        return step._replace(depth=depth, skipped=skipped, cause=cause, trust=trust)
+        cause, trust = switch.cause, switch.trust if switch.lookups else step.trust
+        if mode != step.mode or cause != step.cause or trust != step.trust:
+            skipped, depth = divmod(mode, SKIPPED)
+            self.step = step._replace(
+                depth=depth, skipped=skipped, mode=mode, cause=cause, trust=trust
+            )
+            self.driver.prepare(batch)
 
     def _forward(self, stock: Forward, batch: Batch, **kwargs: Any) -> Result:
         """Runs on the forward stream, where the clock's events have to be."""
         step, driver = self.step, self.driver
         drafts = step.depth > step.skipped and not step.prefill
-        self.proposed.depth = step.depth  # The v1 worker counts a verify as it runs.
-        if self.switch.measuring or self.clock.running:
+        if step.depth and step is not self.proposed.step and not self.serving.overlaps:
+            self.proposed.expect(step, batch.reqs)  # The v1 worker counts a verify as it runs.
+        if (self.switch.measuring and self.switch.learner.timed) or self.clock.running:
             self._time(batch, step)
         if step.catches_up:
             tokens = driver.upkeep.catch_up(batch, wholly=drafts)
@@ -133,7 +144,7 @@ class StepLoop:
             result = self._forward_specially(stock, batch, step, kwargs)
         else:
             result = driver.forward(stock, batch, step, **kwargs)
-        if drafts:
+        if drafts and self.ordinary is None:
             driver.upkeep.after_speculating(batch)
         result.specdial_step = step  # under overlap it is processed after the next decision
         return result
@@ -151,23 +162,27 @@ class StepLoop:
     def _time(self, batch: Batch, step: Step) -> None:
         learner = self.switch.learner
         if learner.timed and self.switch.measuring and not (step.prefill or step.load.unverifiable):
-            context = load.mean_context(batch.reqs) or learner.planner.context
-            self.clock.begin((step.mode, step.load.running, context), learner.timings)
+            if step is not self.timed or not learner.steps % CONTEXT_EVERY:
+                self.timed = step
+                self.context = load.mean_context(batch.reqs) or learner.planner.context
+            self.clock.begin((step.mode, step.load.running, self.context), learner.timings)
         elif self.clock.running and step.prefill and step.load.running:
             self.clock.end()  # with requests still running, the server has not been idle
         elif self.clock.running:
             self.clock.interrupt()
 
     def _process(self, stock: Any, batch: Batch, result: Result) -> None:
-        step = getattr(result, "specdial_step", None)  # a prebuilt batch runs no step
-        if step:
-            self.proposed.depth = step.depth
+        step = getattr(result, "specdial_step", NO_STEP)  # A prebuilt batch runs no step.
+        if verified := step.depth and batch.forward_mode is self.serving.decode_mode:
+            if step is not self.proposed.step:
+                self.proposed.expect(step, batch.reqs)
+            self.proposed.add_batch(len(batch.reqs))
         stock(batch, result)
-        if step is None or step.prefill:
+        if step.prefill or step is NO_STEP:
             self.switch.ledger.prefilled()
         else:
             self.switch.ledger.decoded(step.mode, step.cause, step.load.running, self.step.prefill)
-        if step and step.depth and batch.forward_mode is self.serving.decode_mode:
+        if verified:
             self._count_verify(step, result)
         if self.metrics:
             reqs = batch.reqs  # an idle DP rank has none, step after step
@@ -175,7 +190,8 @@ class StepLoop:
             self.metrics.publish(ends)
 
     def _count_verify(self, step: Step, result: Result) -> None:
-        accepted, notes = self.driver.accepted(result), getattr(result, "specdial_notes", None)
+        accepted = self.driver.accepted(result)
+        notes = result.specdial_notes if self.switch.lookups else None
         guesses = None if notes is None else read_notes(notes, result.next_token_ids)
         if step.declining:  # They say nothing of the guesses.
             rows = sorted(set(range(len(accepted))) - set(step.declining))

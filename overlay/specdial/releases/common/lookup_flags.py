@@ -10,7 +10,6 @@ from specdial.errors import SpecdialError
 from specdial.quoting import shown
 
 ON, OFF = "on", "off"
-TOO_EARLY = "it needs SGLang 1.0.1"
 # YAML reads on and off as true and false.
 SPELLINGS = {ON: ON, "true": ON, OFF: OFF, "false": OFF}
 # Lookup alone runs in SGLang's worker for n-gram, on chains.

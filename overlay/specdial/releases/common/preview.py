@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from specdial.catalog import methods
+from specdial.catalog import features, methods
 from specdial.control.settings import STOCK_MAX_BATCH
 from specdial.releases.common import lookup_flags
 from specdial.runtime.upkeep.choice import Verifier
@@ -35,7 +35,7 @@ class Preview:
     after_states: Callable[[float, int, bool], tuple[float, int]] | None = None
     own_range: bool = False  # whether `auto` chose the full depth
     lookup: bool = False  # whether it guesses from the requests' own text
-    why_no_lookup: Callable[[], str | None] = lambda: lookup_flags.TOO_EARLY
+    why_no_lookup: Callable[[], str | None] = lambda: features.why_not(features.LOOKUP)
     wide_depths: Sequence[int] = ()  # beyond the draft's, for lookup's guesses
 
     @property

@@ -115,9 +115,13 @@ class BaseDriver(ABC):
         if self.lookup is None:
             return self._step(stock, batch, step, **kwargs)
         self.lookup.begin_step()
-        result = self._step(stock, batch, step, **kwargs)
+        result = (self._skipping if step.skipped else self._step)(stock, batch, step, **kwargs)
         result.specdial_notes = self.lookup.notes
         return result
+
+    def _skipping(self, stock: Forward, batch: Batch, step: Step, **kwargs: Any) -> Result:
+        """A step in which the draft leaves some guesses, or all, to lookup."""
+        return self._step(stock, batch, step, **kwargs)
 
     def _step(self, stock: Forward, batch: Batch, step: Step, **kwargs: Any) -> Result:
         if step.depth and not step.prefill and self.depths.decoder:

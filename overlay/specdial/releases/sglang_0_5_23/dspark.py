@@ -47,11 +47,9 @@ class DSparkDriver(BlockDriver):
         wrap(worker._verify_executor, "accept_and_finalize", self._accept)
         wrap(worker._observers, "observe_verify_step", self._observe)
 
-    def _step(self, stock: Forward, batch: Batch, step: Step, **kwargs: Any) -> Result:
-        if not step.skipped:
-            return super()._step(stock, batch, step, **kwargs)
+    def _skipping(self, stock: Forward, batch: Batch, step: Step, **kwargs: Any) -> Result:
         with swapped(self.worker, _draft_requires_dp_sync=False):  # No rank drafts.
-            return super()._step(stock, batch, step, **kwargs)
+            return self._step(stock, batch, step, **kwargs)
 
     def _propose(self, stock: Any, *, batch: Batch, **given: Any) -> Any:
         step, roots, info = self.step, batch.spec_info.bonus_tokens, given["sampling_info"]

@@ -85,15 +85,13 @@ class EagleDriver(SplicingDriver):
         can_skip = self.draft.upkeep.extend is Extend.NONE
         return Lookups(alone=depths if can_skip else (), wider=depths)
 
-    def _step(self, stock: Forward, batch: Batch, step: Step, **kwargs: Any) -> Result:
-        if not step.skipped:
-            return super()._step(stock, batch, step, **kwargs)
+    def _skipping(self, stock: Forward, batch: Batch, step: Step, **kwargs: Any) -> Result:
         drafter = self.draft.worker
         own = self._propose(stock, batch, step.drafted) if step.drafted else (None, None)
         extend = self.extend if step.drafted else self.draft.stand_in_after_verify
         chain = functools.partial(self._chain, *own)
         with swapped(drafter, draft=chain, _draft_extend_for_decode=extend):
-            return super()._step(stock, batch, step, **kwargs)
+            return self._step(stock, batch, step, **kwargs)
 
     def _propose(self, stock: Forward, batch: Batch, depth: int) -> tuple[Any, Any]:
         """Runs the worker's step as far as the draft's guesses. Returns them and their chances."""

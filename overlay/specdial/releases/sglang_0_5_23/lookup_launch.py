@@ -126,8 +126,6 @@ def wide_depths(server_args: Any, args: Any) -> list[int]:
 
 def why_off(server_args: Any, args: Any) -> str | None:
     """None if lookup is on. `server_args` keeps what was given."""
-    if not hasattr(args, LOOKUP):
-        return lookup_flags.TOO_EARLY
     whole = (field for field in WHOLE_STEP_KERNELS if getattr(args, field, False))
     obstacle = next((f"{flag(field)} makes its own guesses" for field in whole), None)
     obstacle = features.why_not(features.LOOKUP) or obstacle
@@ -138,6 +136,5 @@ def why_off(server_args: Any, args: Any) -> str | None:
 
 def review(server_args: Any, args: Any) -> None:
     """Turns lookup on or off, once SGLang has resolved the method."""
-    if hasattr(args, LOOKUP):
-        lookup = lookup_flags.OFF if why_off(server_args, args) else lookup_flags.ON
-        declare_resolution(server_args, "specdial", **{LOOKUP: lookup})
+    lookup = lookup_flags.OFF if why_off(server_args, args) else lookup_flags.ON
+    declare_resolution(server_args, "specdial", **{LOOKUP: lookup})

@@ -34,10 +34,12 @@ class Proposal(NamedTuple):
 
 def read_notes(notes: Tensor, tokens: Tensor) -> list[Guess]:
     """On the host. `tokens` are a verify's, as many for each request."""
-    firsts = tokens.numpy().reshape(len(notes), -1)[:, :1]
-    numbers = notes.numpy()
-    lookup_right, draft_right = (numbers[:, MATCHED + 1 :] == firsts).T.tolist()
-    return list(zip(numbers[:, MATCHED].tolist(), lookup_right, draft_right, strict=True))
+    rows, verified = notes.tolist(), tokens.tolist()
+    firsts = verified[:: len(verified) // len(rows)]
+    return [
+        (matched, ours == first, drafts == first)
+        for (matched, ours, drafts), first in zip(rows, firsts, strict=True)
+    ]
 
 
 class Lookup:
@@ -69,10 +71,10 @@ class Lookup:
         """Each request's guesses are a trusted match's, or else `drafts` and then lookup's."""
         if drafts is None:
             drafts = roots.new_empty((len(roots), 0), dtype=torch.int64)
-        drafted = drafts.shape[1]
-        if len(roots) > len(self.texts.table):  # With no rows for their texts, the root repeats.
+        requests, drafted = drafts.shape
+        if requests > len(self.texts.leases):  # With no rows for their texts, the root repeats.
             guesses = torch.cat([drafts, roots[:, None].long().expand(-1, depth - drafted)], 1)
-            return Proposal(guesses, guesses.new_zeros((len(roots), 1)), drafted, LONGEST_MATCH)
+            return Proposal(guesses, guesses.new_zeros((requests, 1)), drafted, LONGEST_MATCH)
         self._follow(batch.reqs)
         reach = min(self.longest, self.texts.span)
         texts = self.texts.bookmarks, self.rows, batch.seq_lens, roots

@@ -2,18 +2,28 @@
 
 SGLang takes every verify to have had the configured number. Its messages have no field for another,
 so a request's count travels in the upper bits of its histogram's first entry, and `recount` takes
-it out before the reply leaves.
+it out before the reply leaves. The count is kept as `offset + drafts * verifies`, so that it needs
+no work while a request stays at one depth.
 """
 
 from collections.abc import Mapping
 from typing import Any
 
+from specdial.runtime.base import NO_STEP, Request, Step
 from specdial.wrapping import wrap
 
-UPPER_BITS = 1 << 32
+# The units of the drafts in a verify and of the offset. An entry has to fit in 64 bits.
+DRAFTS, OFFSET = 1 << 22, 1 << 32
 # Releases differ in these keys of a reply, and some have two for the same figure.
 HISTOGRAM = ("spec_correct_drafts_histogram", "spec_accept_histogram")
 PROPOSED = ("spec_num_proposed_drafts", "spec_proposed_drafts", "spec_draft_token_num")
+
+
+def _unpack(entry: int, verifies: int) -> tuple[int, int]:
+    """The drafts that were proposed, and SGLang's own entry."""
+    offset, rest = divmod(entry, OFFSET)
+    drafts, own = divmod(rest, DRAFTS)
+    return offset + drafts * verifies, own
 
 
 def recount(meta_info: dict[str, Any]) -> None:
@@ -21,7 +31,7 @@ def recount(meta_info: dict[str, Any]) -> None:
     if not keys:
         return
     packed, *others = meta_info[min(keys)]
-    proposed, first = divmod(packed, UPPER_BITS)
+    proposed, first = _unpack(packed, packed % DRAFTS + sum(others))
     histogram = [first, *others]
     meta_info.update(dict.fromkeys(keys, histogram))
     meta_info.update(dict.fromkeys(meta_info.keys() & PROPOSED, proposed))
@@ -36,34 +46,43 @@ class ProposedDrafts:
 
     def __init__(self, widths: Mapping[int, int], full_depth: int) -> None:
         self.widths, self.full_depth = widths, full_depth
-        self.depth = full_depth  # of the step that SGLang is about to count
-        self.last_verified = self.depth
+        self.step = NO_STEP  # the one that SGLang is about to count
+        self.last_verified = full_depth
+        self.drafts = 0  # for each request in that verify
 
     def attach(self, scheduler: Any) -> None:
         """Once the scheduler is whole."""
-        from sglang.srt.managers.schedule_batch import Req
-
-        count = "update_spec_correct_drafts_histogram"
-        wrap(Req, count if hasattr(Req, count) else "update_spec_acceptance_histogram", self._add)
         self.reporter = getattr(scheduler, "metrics_reporter", scheduler)
-        wrap(self.reporter, "update_spec_metrics", self._add_batch)
+        self.reporter.specdial_proposed = 0
         if self.reporter is not scheduler:
             wrap(self.reporter, "_active_spec_config_snapshot", self._in_use)
         processor = type(getattr(scheduler, "batch_result_processor", None))
         if hasattr(processor, "emit_decode_output"):
             wrap(processor, "emit_decode_output", self._emit)
 
-    def _add(self, stock: Any, request: Any, accepted: int) -> None:
-        stock(request, accepted)
-        histogram = getattr(request, HISTOGRAM[0], None) or request.spec_acceptance_histogram
-        histogram[0] += (self.widths[self.depth] - 1) * UPPER_BITS
+    def expect(self, step: Step, reqs: list[Request]) -> None:
+        """Before SGLang counts a verify. It may be left out while the step is the same object."""
+        self.step = step
+        if step.prefill or not step.depth:
+            return
+        self.last_verified = step.depth
+        self.drafts = drafts = self.widths[step.depth] - 1
+        for req in reqs:
+            histogram = getattr(req, HISTOGRAM[0], None)
+            if histogram is None:
+                histogram = req.spec_acceptance_histogram
+            if not histogram:
+                histogram.append(drafts * DRAFTS)
+            elif histogram[0] % OFFSET // DRAFTS != drafts:
+                verifies = histogram[0] % DRAFTS + sum(histogram[1:])
+                proposed, own = _unpack(histogram[0], verifies)
+                histogram[0] = (proposed - drafts * verifies) * OFFSET + drafts * DRAFTS + own
 
-    def _add_batch(self, stock: Any, requests: int, *args: Any, **options: Any) -> None:
+    def add_batch(self, requests: int) -> None:
+        """For the metrics. SGLang begins its own count again after each line of its log."""
         reporter = self.reporter
         earlier = reporter.specdial_proposed if reporter.spec_num_forward_ct else 0
-        reporter.specdial_proposed = earlier + requests * (self.widths[self.depth] - 1)
-        self.last_verified = self.depth
-        stock(requests, *args, **options)
+        reporter.specdial_proposed = earlier + requests * self.drafts
 
     def _in_use(self, stock: Any) -> dict[str, int]:
         """Between steps the worker holds the full depth."""
@@ -75,5 +94,5 @@ class ProposedDrafts:
     def _emit(self, stock: Any, processor: Any, result: Any, batch: Any) -> None:
         """Under a grammar, a result may be counted in the middle of the next step."""
         if step := getattr(result, "specdial_step", None):
-            self.depth = step.depth
+            self.expect(step, batch.reqs)
         stock(processor, result, batch)

@@ -181,7 +181,8 @@ class BaseDraft(ABC):
     def park(self, reqs: list[Request], state: Any, features: Tensor) -> Any:
         self.upkeep.note_parked(reqs)
         self.any_parked = True
-        self._mark(reqs, True)
+        if reqs != self._marked:  # Most off steps have the last one's requests.
+            self._mark(reqs, True)
         if len(reqs) != self._no_proposal_rows:  # else steps share one
             self._no_proposal_rows = len(reqs)
             shape = (len(reqs), self.topk)
@@ -212,10 +213,9 @@ class BaseDraft(ABC):
         self.upkeep.forget()
 
     def _mark(self, reqs: list[Request], parked: bool) -> None:
-        if not parked or reqs != self._marked:  # most off steps have the last one's requests
-            self._marked = list(reqs) if parked else []
-            for req in reqs:
-                req.specdial_parked = parked
+        self._marked = list(reqs) if parked else []
+        for req in reqs:
+            req.specdial_parked = parked
 
 
 def merge(state: Any, fresh: Any, parked: Tensor) -> None:
