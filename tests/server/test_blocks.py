@@ -243,6 +243,16 @@ def test_a_draft_without_biases_is_filled_for_all_layers_at_once(tiny, tmp_path,
     assert draft_kv_gap(off, on) < 1e-4
 
 
+def runner_up(chances):
+    """An answer that leaves the likeliest at its second token.
+
+    A selector mostly agrees with the likeliest, so a wrong splice of that one would hardly show.
+    """
+    first, second, *_ = splices.likeliest(chances)
+    others = [answer for answer in chances if answer[0] == first and answer[1] != second]
+    return max(others, key=chances.get)
+
+
 @pytest.mark.full
 def test_a_selector_draft_samples_from_the_target_at_each_depth(tiny, tmp_path):
     draft = with_draft(tiny_block.write_dflash2(tmp_path, tiny.target))
@@ -252,7 +262,8 @@ def test_a_selector_draft_samples_from_the_target_at_each_depth(tiny, tmp_path):
         assert p_value > 0.001
         assert accepted > 50
         faults = dict.fromkeys((FULL, 2), splices.stale_chances)
-        splices.assert_exact(tiny, server, {**faults, mode_of(3, 0): splices.spliced_too_late})
+        faults[mode_of(3, 0)] = splices.spliced_too_late
+        splices.assert_exact(tiny, server, faults, runner_up)
 
 
 @pytest.mark.full
@@ -267,7 +278,8 @@ def test_block_verification(tiny, tmp_path, worker):
         assert "verified by blocks" in server.log
         assert p_value > 0.001
         assert accepted > 50
-        splices.assert_exact(tiny, server, {FULL: splices.stale_chances})
+        choose = runner_up if worker == "dflash" else splices.likeliest
+        splices.assert_exact(tiny, server, {FULL: splices.stale_chances}, choose)
 
 
 @pytest.mark.full

@@ -44,13 +44,16 @@ def mend(probe):
     _PLANTED.close()
 
 
-def assert_exact(models, server, faults):
+def likeliest(chances_of):
+    return max(chances_of, key=chances_of.get)
+
+
+def assert_exact(models, server, faults, choose=likeliest):
     """`faults` has each mode to test, with a wrong splice that the test must catch in it.
 
-    The prompt holds the likeliest answer. So one batch has requests with a long match and without.
+    The prompt holds the chosen answer. So a batch has requests with a long match and without.
     """
-    likely = exact(models)
-    prompt = [*PROMPT, *max(likely, key=likely.get), *PROMPT]
+    prompt = [*PROMPT, *choose(exact(models)), *PROMPT]
     expected = exact(models, prompt=prompt)
     for mode, fault in faults.items():
         server.probe("call", hold, mode)
