@@ -36,7 +36,7 @@ class Step(NamedTuple):
     cause: str = ""  # of a decode step's depth, as the ledger names it
     skipped: int = 0  # of its guesses, those that the draft leaves to lookup
     trust: int = FIRST_TRUST  # the shortest match that replaces the draft's guesses
-    mode: int = 0  # a decode step's depth and skipped guesses, as the switch numbers them
+    mode: int = 0  # its depth and skipped guesses, as the switch numbers them
 
     @property
     def drafted(self) -> int:

@@ -63,6 +63,7 @@ class StepLoop:
     ordinary: list[Request] | None = field(default=None, init=False)
     timed: Step = field(default=NO_STEP, init=False)  # the latest that the clock began
     context: float = field(default=0, init=False)  # its requests' mean
+    context_due: int = field(default=0, init=False)  # the learner's step at which to read it again
 
     def install(self) -> None:
         wrap(self.scheduler, "run_batch", self._run_batch)
@@ -95,7 +96,8 @@ class StepLoop:
             images = now.unverifiable >= IMAGES and serving.multimodal
             # A PD peer may speculate at once on what it is sent, so it needs a proposal.
             drafts = switch.prefill(now) or serving.disaggregated or images
-            return Step(switch.full_depth if drafts else 0, True, now, eager)
+            depth = switch.full_depth if drafts else 0
+            return Step(depth, True, now, eager, mode=depth)
         owed = driver.upkeep.owed(batch.reqs) if driver.any_parked else None
         skipped, depth = divmod(mode := switch.decode(now, owed), SKIPPED)
         catches_up = owed is not None and (depth > skipped or switch.catching_up)
@@ -162,8 +164,8 @@ class StepLoop:
     def _time(self, batch: Batch, step: Step) -> None:
         learner = self.switch.learner
         if learner.timed and self.switch.measuring and not (step.prefill or step.load.unverifiable):
-            if step is not self.timed or not learner.steps % CONTEXT_EVERY:
-                self.timed = step
+            if step is not self.timed or learner.steps >= self.context_due:
+                self.timed, self.context_due = step, learner.steps + CONTEXT_EVERY
                 self.context = load.mean_context(batch.reqs) or learner.planner.context
             self.clock.begin((step.mode, step.load.running, self.context), learner.timings)
         elif self.clock.running and step.prefill and step.load.running:

@@ -63,7 +63,7 @@ class ProposedDrafts:
     def expect(self, step: Step, reqs: list[Request]) -> None:
         """Before SGLang counts a verify. It may be left out while the step is the same object."""
         self.step = step
-        if step.prefill or not step.depth:
+        if not step.depth:
             return
         self.last_verified = step.depth
         self.drafts = drafts = self.widths[step.depth] - 1
