@@ -1,5 +1,6 @@
 """DFlash and DSpark, in SGLang's own workers. With --full the general tests take them too."""
 
+import functools
 import itertools
 import json
 
@@ -243,14 +244,17 @@ def test_a_draft_without_biases_is_filled_for_all_layers_at_once(tiny, tmp_path,
     assert draft_kv_gap(off, on) < 1e-4
 
 
-def runner_up(chances):
-    """An answer that leaves the likeliest at its second token.
+def doubtful(models, chances):
+    """An answer that the target seldom gives again once it is in the prompt.
 
     A selector mostly agrees with the likeliest, so a wrong splice of that one would hardly show.
     """
-    first, second, *_ = splices.likeliest(chances)
-    others = [answer for answer in chances if answer[0] == first and answer[1] != second]
-    return max(others, key=chances.get)
+    for answer in sorted(chances, key=chances.get, reverse=True):
+        prompt = [*distribution.PROMPT, *answer, *distribution.PROMPT]
+        after = distribution.exact(models, prompt=prompt)
+        if 0.02 < after.get(answer, 0) < 0.1:
+            return answer
+    raise AssertionError("the target has no such answer")
 
 
 @pytest.mark.full
@@ -263,7 +267,7 @@ def test_a_selector_draft_samples_from_the_target_at_each_depth(tiny, tmp_path):
         assert accepted > 50
         faults = dict.fromkeys((FULL, 2), splices.stale_chances)
         faults[mode_of(3, 0)] = splices.spliced_too_late
-        splices.assert_exact(tiny, server, faults, runner_up)
+        splices.assert_exact(tiny, server, faults, functools.partial(doubtful, tiny))
 
 
 @pytest.mark.full
@@ -278,7 +282,7 @@ def test_block_verification(tiny, tmp_path, worker):
         assert "verified by blocks" in server.log
         assert p_value > 0.001
         assert accepted > 50
-        choose = runner_up if worker == "dflash" else splices.likeliest
+        choose = functools.partial(doubtful, tiny) if worker == "dflash" else splices.likeliest
         splices.assert_exact(tiny, server, {FULL: splices.stale_chances}, choose)
 
 
