@@ -11,7 +11,7 @@ from specdial import cli
 from specdial.tools.gpucheck import tiny as tiny_files
 from specdial_dev import smol as smol_files
 from specdial_dev.prompts import encode_chats
-from support import HAS_V1, RELEASE, dialects, fleet, runs
+from support import HAS_V1, RELEASE, dialects, fleet, runs, second_opinion
 from support.dialects import TAP_IDS, Checkpoint
 from support.eagle import Reference
 from support.served_drafts import SKIP, convert, unless_it_crashes, verifies
@@ -84,9 +84,18 @@ def test_a_draft_with_many_faults_converts_back_to_the_same_acceptance(trained, 
     assert trained.verifies(converted) == trained.original
 
 
+def assert_lacks_the_class(_folder, log):
+    """SGLang stops before any weights load. doctor is told to skip the check that foresees it."""
+    assert "Cannot find model module. 'Eagle3LlamaForCausalLM'" in log
+
+
 @pytest.mark.full
 @pytest.mark.parametrize("case", dialects.CASES)
-def test_a_server_does_what_the_check_says_and_converting_mends_it(trained, case, tmp_path, capsys):
+def test_a_server_does_what_the_check_says_and_converting_mends_it(
+    trained, case, tmp_path, capsys, monkeypatch
+):
+    if case == "AngelSlim":
+        monkeypatch.setattr(second_opinion, "assert_foresaw_stop", assert_lacks_the_class)
     draft = dialects.CASES[case].rewrite(trained.checkpoint()).write(tmp_path / "draft")
     findings = check(capsys, draft, trained.target)
     assert findings == dialects.CASES[case].expected()
