@@ -41,7 +41,7 @@ STATUS_FIELDS = """
     speculating depth requests reason estimated_gain decode_seconds seconds_saved_over_plain
     seconds_saved_over_always_on self_check off_step draft_upkeep draft_upkeep_reason
     speculative_steps plain_steps switches plain_graph_steps fill_graph_steps draft_forwards
-    filled_tokens caught_up_tokens verified_requests accepted_tokens on_threshold
+    filled_tokens caught_up_tokens verified_requests accepted_tokens on_threshold dp_rank
 """
 # Each has its labels, beside SGLang's own.
 METRICS = {

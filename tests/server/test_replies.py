@@ -87,6 +87,7 @@ def assert_as_plain(
     options = {"threshold": fleet.setting(wide), "environment": environment}
     with models.start(worker, *flags, *ours, *fleet.with_lookup(worker), **options) as server:
         rank = more.get(fleet.RANK_KEY, 0)
+        assert server.statuses()[rank]["dp_rank"] == rank
         for mode in modes:
             control(server, mode)
             before = server.statuses()[rank]

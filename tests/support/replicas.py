@@ -47,10 +47,11 @@ class Replica(ThreadingHTTPServer):
         if path in self.fixed:
             return self.fixed[path]
         if path == INFO:
-            states = [
-                {"specdial": {**rank.status(), "on_threshold": on_threshold(rank, 256)}}
-                for rank in self.ranks
+            statuses = [
+                {**rank.status(), "on_threshold": on_threshold(rank, 256), "dp_rank": number}
+                for number, rank in enumerate(self.ranks)
             ]
+            states = [{"specdial": each} for each in reversed(statuses)]  # Any may answer first.
             return 200, {"api_key": "a secret", "internal_states": states, **self.info}
         if path != CHANGE:
             return (200, {}) if path == "/health" else (404, {"detail": "Not Found"})

@@ -1,7 +1,7 @@
 """The status of one scheduler, as `/server_info` gives it. docs/operating.md explains it."""
 
 from dataclasses import dataclass
-from typing import TypedDict
+from typing import Any, TypedDict
 
 
 @dataclass
@@ -55,6 +55,7 @@ class SwitchStatus(Counts, Times):
 
 
 class Status(SwitchStatus):
+    dp_rank: int
     release: str
     version: str
     method: str
@@ -66,3 +67,8 @@ class Status(SwitchStatus):
     auto_state: str | None
     on_threshold: int
     idle: bool
+
+
+def by_rank(states: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """SGLang lists its `internal_states` in the order in which the ranks answered."""
+    return sorted(states, key=lambda state: state.get("specdial", {}).get("dp_rank", 0))

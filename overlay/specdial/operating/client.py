@@ -9,6 +9,7 @@ from typing import Any
 
 import requests
 
+from specdial.control.status import by_rank
 from specdial.errors import SpecdialError
 
 HEADERS = {
@@ -108,7 +109,8 @@ class Client:
 
     def statuses(self) -> list[dict[str, Any]]:
         """The `specdial` block of each DP rank."""
-        return [state["specdial"] for state in self.call("/server_info")["internal_states"]]
+        states = by_rank(self.call("/server_info")["internal_states"])
+        return [state["specdial"] for state in states]
 
     def status(self) -> dict[str, Any]:
         return self.statuses()[0]

@@ -12,7 +12,7 @@ from specdial.control.settings import (
     flag,
     parse_schedule,
 )
-from specdial.control.status import Status
+from specdial.control.status import Status, by_rank
 from specdial.errors import SpecdialError
 from specdial.numbers import whole_number
 from specdial.quoting import shown
@@ -73,7 +73,7 @@ def statuses(states: list[dict[str, Any]]) -> list[Status]:
     """From SGLang's `internal_states`."""
     if not all(isinstance(state.get("specdial"), dict) for state in states):
         raise SpecdialError(f"It runs without specdial. Start it with {flag(THRESHOLD)} auto.")
-    return [state["specdial"] for state in states]
+    return [state["specdial"] for state in by_rank(states)]
 
 
 def describe(status: Mapping[str, Any]) -> str:

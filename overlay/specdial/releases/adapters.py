@@ -59,6 +59,9 @@ class Wiring(Protocol):
         """True on one of the ranks that serve the same requests."""
 
     @property
+    def dp_rank(self) -> int: ...
+
+    @property
     def has_dp_attention(self) -> bool: ...
 
     def driver(self) -> Driver:

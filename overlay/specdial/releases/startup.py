@@ -121,6 +121,7 @@ class Attachment:
         scheduler, upkeep = self.scheduler, self.driver.upkeep
         batches = filter(None, (scheduler.running_batch, scheduler.last_batch))
         return {
+            "dp_rank": self.wiring.dp_rank,
             "release": self.release.version,
             "version": specdial.__version__,
             "method": self.preview.method_name,

@@ -153,5 +153,10 @@ class Wiring:
     def speaks_for_its_requests(self) -> bool:
         return bool(get_parallel().attn_tp_rank == 0)
 
+    @property
+    def dp_rank(self) -> int:
+        ranks = self.scheduler.ps if hasattr(self.scheduler, "ps") else get_parallel()  # 0.5.20
+        return int(ranks.dp_rank or 0)
+
     def answer_update(self, refusal: str | None) -> Any:
         return SetInternalStateReqOutput(updated=not refusal, specdial_refusal=refusal)

@@ -78,5 +78,9 @@ class Wiring:
     def speaks_for_its_requests(self) -> bool:
         return bool(get_attention_tp_rank() == 0)
 
+    @property
+    def dp_rank(self) -> int:
+        return int(self.scheduler.dp_rank or 0)
+
     def answer_update(self, refusal: str | None) -> Any:
         return SetInternalStateReqOutput(not refusal, {"specdial_refusal": refusal})

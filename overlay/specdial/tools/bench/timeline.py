@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from specdial.control.status import by_rank
 from specdial.tools.bench import bursts
 from specdial.tools.bench.records import Figures, Timeline
 from specdial.tools.bench.targets import Target
@@ -23,7 +24,7 @@ def _readings(target: Target, traffic: Traffic, every: float) -> Iterator[list[R
     done = threading.Event()
 
     def read() -> None:
-        state = target.client.call("/server_info")["internal_states"][0]
+        state = by_rank(target.client.call("/server_info")["internal_states"])[0]
         readings.append((traffic.now(), state.get("specdial", {})))
 
     def keep_reading() -> None:
