@@ -22,6 +22,26 @@ def draft_ring():
     wrap(dflash_draft_ring, "draft_kv_ring_unsupported_reason", on_cuda)
 
 
+def dozing():
+    """An idle scheduler wakes each second, which adds up over the shared servers. A request still
+    wakes it at once."""
+    from sglang.srt.managers.scheduler import Scheduler
+
+    naps = 0
+
+    def poll(stock, milliseconds):
+        nonlocal naps
+        ready = stock(milliseconds * (1 if naps < 5 else 30))
+        naps = 0 if ready else naps + 1
+        return ready
+
+    def start(stock, scheduler, *args, **kwargs):
+        stock(scheduler, *args, **kwargs)
+        wrap(scheduler.idle_sleeper.poller, "poll", poll)
+
+    wrap(Scheduler, "__init__", start)
+
+
 def unlisted_draft():
     """No fill covers it, so it is kept warm."""
     coverage.has_one_layer = lambda draft: False

@@ -149,7 +149,7 @@ class Models:
                 "--enable-return-hidden-states",
                 "--enable-custom-logit-processor",
             ]
-            self.servers[worker] = self.start(worker, *flags)
+            self.servers[worker] = self.start(worker, *flags, condition="dozing")
         return self.servers[worker]
 
     def plain_like(self, worker):
