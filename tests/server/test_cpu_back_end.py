@@ -71,5 +71,5 @@ def test_two_replicas_switch_apart(tiny):
             with ThreadPoolExecutor(len(share)) as pool:
                 answers = list(pool.map(answer, [replica] * len(share), share))
             assert answers == tiny.greedy(share)
-        idle, busy = sorted(status["plain_steps"] for status in server.statuses())
+        idle, busy = (status["plain_steps"] for status in server.statuses())
     assert idle == 0 < busy

@@ -92,6 +92,7 @@ def test_dp_attention(qwen, worker, condition):
         assert result.tokens == qwen.greedy(spread)
         first, second = modes_by_rank(server)
         server.assert_on_loopback()
+        assert [status["dp_rank"] for status in server.statuses()] == [0, 1]
         assert_ranks_share_autos_plan(qwen, server, **{fleet.RANK_KEY: 1})
         if fleet.LOOKUP:
             lookups.assert_every_mode(qwen, server, **{fleet.RANK_KEY: 1})
