@@ -155,7 +155,8 @@ class Wiring:
 
     @property
     def dp_rank(self) -> int:
-        ranks = self.scheduler.ps if hasattr(self.scheduler, "ps") else get_parallel()  # 0.5.20
+        """Before 0.5.21 the scheduler keeps its own ranks."""
+        ranks = self.scheduler.ps if hasattr(self.scheduler, "ps") else get_parallel()
         return int(ranks.dp_rank or 0)
 
     def answer_update(self, refusal: str | None) -> Any:

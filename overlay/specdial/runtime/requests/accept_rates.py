@@ -19,20 +19,19 @@ HISTOGRAM = ("spec_correct_drafts_histogram", "spec_accept_histogram")
 PROPOSED = ("spec_num_proposed_drafts", "spec_proposed_drafts", "spec_draft_token_num")
 
 
-def _unpack(entry: int, verifies: int) -> tuple[int, int]:
-    """The drafts that were proposed, and SGLang's own entry."""
-    offset, rest = divmod(entry, OFFSET)
-    drafts, own = divmod(rest, DRAFTS)
-    return offset + drafts * verifies, own
+def _unpack(packed: list[int]) -> tuple[int, list[int]]:
+    """The drafts that were proposed, and SGLang's own histogram."""
+    offset, rest = divmod(packed[0], OFFSET)
+    drafts, first = divmod(rest, DRAFTS)
+    own = [first, *packed[1:]]
+    return offset + drafts * sum(own), own
 
 
 def recount(meta_info: dict[str, Any]) -> None:
     keys = meta_info.keys() & HISTOGRAM
     if not keys:
         return
-    packed, *others = meta_info[min(keys)]
-    proposed, first = _unpack(packed, packed % DRAFTS + sum(others))
-    histogram = [first, *others]
+    proposed, histogram = _unpack(meta_info[min(keys)])
     meta_info.update(dict.fromkeys(keys, histogram))
     meta_info.update(dict.fromkeys(meta_info.keys() & PROPOSED, proposed))
     accepted = sum(length * verifies for length, verifies in enumerate(histogram))
@@ -74,9 +73,8 @@ class ProposedDrafts:
             if not histogram:
                 histogram.append(drafts * DRAFTS)
             elif histogram[0] % OFFSET // DRAFTS != drafts:
-                verifies = histogram[0] % DRAFTS + sum(histogram[1:])
-                proposed, own = _unpack(histogram[0], verifies)
-                histogram[0] = (proposed - drafts * verifies) * OFFSET + drafts * DRAFTS + own
+                proposed, own = _unpack(histogram)
+                histogram[0] = (proposed - drafts * sum(own)) * OFFSET + drafts * DRAFTS + own[0]
 
     def add_batch(self, requests: int) -> None:
         """For the metrics. SGLang begins its own count again after each line of its log."""
