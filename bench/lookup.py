@@ -2,8 +2,8 @@
 
 All servers answer the same prompts. On a GPU they take turns. On a CPU they run at the same time on
 one core, and each is timed by its own processor clock. Answers end at EOS, and every round starts
-from an empty cache and an empty trie. Run it with a patched SGLang's python. Other flags go to the
-servers.
+from an empty cache and an empty trie. Before each row, the servers that learn answer other prompts
+of its kind, at its load. Run it with a patched SGLang's python. Other flags go to the servers.
 """
 
 import argparse
@@ -93,16 +93,15 @@ class Fleet(dict[str, Timed]):
         self.launcher = (sys.executable, "-m", args.launcher)
         self.turns = itertools.count()
 
-    def become(self, names: list[str]) -> list[str]:
-        """Returns the new ones. On a CPU each takes 2 GB, so only the current row's are kept."""
+    def become(self, names: list[str]) -> None:
+        """On a CPU each takes 2 GB, so only the current row's are kept."""
         for name in self.keys() - names:
             self.pop(name).server.stop()
-        new = [name for name in dict.fromkeys(names) if name not in self]
-        for name in new:
-            self[name] = self._start([*self.flags, *SERVERS[name]])
+        for name in names:
+            if name not in self:
+                self[name] = self._start([*self.flags, *SERVERS[name]])
         for timed in self.values():
             timed.server.wait()
-        return new
 
     def _start(self, flags: list[object]) -> Timed:
         if self.on_gpu:
@@ -124,13 +123,13 @@ class Fleet(dict[str, Timed]):
 
 def measure(fleet: Fleet, args: argparse.Namespace) -> None:
     prompts, rows = read_prompts(args.prompts, args.model), []
-    held_out = stream(prompts, "mixed", slice(REPORTED, None))
     for text, load, rounds, *more in (row.split(":") for row in args.rows):
-        new = fleet.become([*args.servers, *more])
+        fleet.become([*args.servers, *more])
         # A GPU's kernels are compiled at first use, so there every server needs the warm-up.
-        if cold := [name for name in new if name in LEARNING or fleet.on_gpu]:
-            for each in args.warm_up:
-                fleet.round(cold, each, held_out)
+        cold = [name for name in fleet if name in LEARNING or fleet.on_gpu]
+        held_out = stream(prompts, text, slice(REPORTED, None))
+        for _ in range(args.warm_up):
+            fleet.round(cold, load, held_out)
         fresh = stream(prompts, text, slice(REPORTED))
         results = [fleet.round(fleet, load, fresh) for _ in range(int(rounds))]
         rows.append({"text": text, "load": load, "rounds": results})
@@ -149,7 +148,7 @@ def main() -> None:
     add("prompts", type=Path, help=f"a folder with {', '.join(f'{n}.jsonl' for n in TEXTS)}")
     add("rows", nargs="+", metavar="TEXT:LOAD:ROUNDS[:SERVER...]", help="with servers of its own")
     add("--servers", nargs="+", choices=SERVERS, default=EVERY_ROW, help="of every row")
-    add("--warm-up", nargs="*", choices=LOADS, default=["1", "8", "1"])
+    add("--warm-up", type=count_argument(0), default=1, help="rounds before each row (default 1)")
     add("--device", choices=("cpu", "cuda"), default="cpu")
     add("--launcher", default="sglang.launch_server", help="the module that starts a GPU's server")
     add("--model", type=Path, help=f"a folder with {smol.TARGET} (default: it is fetched)")

@@ -10,7 +10,6 @@ import pytest
 from specdial.runtime.upkeep.choice import VARIABLE
 from support import HAS_V1, fleet, gemma, gpu_backends, lookups, soak, trees
 from support.distribution import EVERYONE, exact, fit
-from support.forked import ForkedServer
 from support.runs import OPTS_OUT, THRESHOLD, Flip, Request, prompts, run, wave
 
 pytestmark = pytest.mark.skipif(HAS_V1, reason="these releases refuse it")
@@ -288,10 +287,7 @@ def test_a_plain_server_on_triton_decodes_with_the_whole_window(models):
     [("overlap", {}), ("overlap-tree", {}), ("overlap", {VARIABLE: "verify"})],
     ids=["chain", "tree", "off-by-verify"],
 )
-def test_on_triton_which_is_sglangs_backend_for_gemma(tmp_path, monkeypatch, worker, variables):
-    # In Triton's interpreter the self-check takes minutes, so the server gets the longer wait.
-    wait = ForkedServer.wait
-    monkeypatch.setattr(ForkedServer, "wait", lambda server, timeout: wait(server))
+def test_on_triton_which_is_sglangs_backend_for_gemma(tmp_path, worker, variables):
     models = gemma.Models(tmp_path, sliding_window=gemma.WINDOW)
     options = {"threshold": SCHEDULE, "environment": variables}
     with gpu_backends.start(models, "triton", worker, **options) as server:

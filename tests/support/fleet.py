@@ -122,7 +122,7 @@ class Models:
         flags, variables = self.flags(worker, threshold)
         server = ForkedServer([*flags, *more], {**variables, **(environment or {})}, **planted)
         try:
-            server.wait(timeout=300)
+            server.wait()
             if sound and not {SKIP_SELF_CHECK, "prefill"} & set(map(str, more)):
                 assert_self_check_passed(server.log)
         except BaseException:

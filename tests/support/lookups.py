@@ -81,7 +81,7 @@ def verifies(request, answer, depth):
 def hold(probe, mode):
     """Runs every step in this mode, until the next live change."""
     switch = probe.attached.switch
-    switch.auto, switch.policy = None, FixedPolicy(mode)
+    switch.force(FixedPolicy(mode))
 
 
 def assert_every_mode(models, server, **options):

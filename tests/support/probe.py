@@ -134,7 +134,7 @@ class Probe:
     def flip(self, chance, seed=0):
         """Changes mode with this chance on each step, at any depth, until the next live change."""
         switch = self.attached.switch
-        switch.auto, switch.policy = None, Flipper(switch.modes[1:], chance, seed)
+        switch.force(Flipper(switch.modes[1:], chance, seed))
 
     def call(self, function, *args):
         """Runs a function of another module of `support` here, and gives it this probe."""

@@ -42,7 +42,7 @@ def test_it_resumes_only_if_that_saves_more_than_it_costs():
 
 
 def test_a_trial_outlasts_the_steps_that_catch_up_for_it():
-    off = Planner(WIDTHS).plan(explore=False)._replace(trial_requests=512)
+    off = Planner(WIDTHS).plan(explore=False)._replace(requests=512)
     policy = AutoPolicy(off._replace(trial_mode=2))
     for _ in range(3):
         assert policy.decode(512).depth == 2

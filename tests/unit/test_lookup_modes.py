@@ -2,13 +2,15 @@
 
 import itertools
 import math
+import statistics
 
 import pytest
 
+from specdial.control.costs import Timing
 from specdial.control.load import Load
-from specdial.control.lookup_yields import NEVER
+from specdial.control.lookup_yields import NEVER, Stretch, stretch_of
 from specdial.control.modes import FIRST_TRUST, Lookups, depth_of, drafted_of
-from specdial.control.plan import range_of
+from specdial.control.plan import NO_TRIAL, range_of
 from specdial.control.settings import Settings
 from specdial.control.switch import Switch
 
@@ -59,3 +61,61 @@ def test_auto_expects_nothing_of_lookup_in_a_batch_beyond_its_table(lookups, ful
     within, beyond = modes(math.inf)
     assert within and beyond
     assert modes(256) == [within, 0]
+
+
+COPIED, BROKEN, DRAFTED = (24, 3), (24, 2), (1, 3)  # a match's length, and the accepted of 3
+
+
+@pytest.mark.parametrize(
+    ("requests", "stretch"),
+    [
+        ([COPIED], Stretch.COPYING),
+        ([COPIED, COPIED], Stretch.COPYING),
+        ([COPIED, BROKEN], Stretch.MIXED),
+        ([DRAFTED, COPIED], Stretch.MIXED),
+        ([BROKEN], Stretch.NEW),
+        ([DRAFTED, BROKEN], Stretch.NEW),
+    ],
+)
+def test_a_batch_copies_while_every_request_accepts_all_of_a_trusted_match(requests, stretch):
+    guesses = [(matched, True, True) for matched, _ in requests]
+    assert stretch_of(3, FIRST_TRUST, guesses, [count for _, count in requests]) is stretch
+
+
+def serve_in_stretches(switch):
+    """One request copies for 5 steps in 20, and each verified token costs time.
+
+    Returns the usual depth after a step that copied, and after one that did not.
+    """
+    depths, copied = ([], []), False
+    for step in range(1200):
+        mode = switch.decode(Load(1, 1))
+        depth = depth_of(mode)
+        depths[copied].append(depth)
+        if switch.learner.timed:
+            switch.learner.timings.append(Timing(mode, 1, 200, 0.04 * (1 + 0.15 * depth)))
+        copied = step % 20 < 5
+        if mode:
+            accepted = depth if copied else int(step % 4 == 0)
+            guess = (24 if copied else 1, accepted > 0, False)
+            switch.verified(mode, [accepted], [guess], switch.trust)
+    return statistics.mode(depths[True]), statistics.mode(depths[False])
+
+
+def test_auto_goes_wide_while_a_request_copies_and_narrow_when_it_stops():
+    switch = auto(Lookups(has_draft=False, by_stretch=True), 15)
+    copying, new = serve_in_stretches(switch)
+    assert copying >= 5 and 0 < new <= 2
+    switch.auto.follow(switch.auto.plan._replace(trial_mode=NO_TRIAL))
+    assert switch.auto.decode(1).mode == new
+    switch.verified(new, [new], [(24, True, False)], switch.trust)
+    reason = f"auto expects most from depth {copying} while every request is copying"
+    assert switch.auto.decode(1) == (copying, reason)
+    assert switch.auto.decode(64).mode == switch.auto.plan.modes[range_of(64)] != copying
+
+
+def test_ranks_that_see_different_results_keep_to_the_table():
+    switch = auto(Lookups(has_draft=False), 15)
+    copying, new = serve_in_stretches(switch)
+    assert copying == new
+    assert switch.auto.stretch is Stretch.MIXED

@@ -65,7 +65,7 @@ def test_a_server_that_is_off_notices_when_text_begins_to_repeat(requests):
     switch = new.server.switch()
     assert usual_mode(simulate(new, steps=1500, switch=switch)) == 0
     repeating = world("loses-alone", requests, 0.9)
-    simulate(repeating, steps=1200, switch=switch)
+    simulate(repeating, steps=150, switch=switch)
     mode = usual_mode(simulate(repeating, steps=100, switch=switch))
     assert depth_of(mode) > drafted_of(mode)
 

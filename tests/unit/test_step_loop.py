@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from specdial.control.load import OPT_OUT
+from specdial.control.modes import Lookups
 from specdial.control.settings import Settings
 from specdial.control.status import SwitchStatus
 from specdial.control.switch import Switch
@@ -80,11 +81,11 @@ class Server:
 
     spec_num_forward_ct = 0
 
-    def __init__(self, disaggregated=False):
+    def __init__(self, disaggregated=False, switch=None):
         self.draft_worker = SimpleNamespace(forward_batch_generation=lambda batch: None)
         self.running_batch = SimpleNamespace(reqs=[])
         self.declined, self.counted_drafts = [], []
-        self.driver, self.switch = Driver(), Switch(Settings(2), WIDTHS, graphs=False)
+        self.driver, self.switch = Driver(), switch or Switch(Settings(2), WIDTHS, graphs=False)
         self.loop = StepLoop(
             self,
             Serving(Mode.DECODE, multimodal=False, disaggregated=disaggregated, overlaps=True),
@@ -188,6 +189,21 @@ def test_a_batch_that_stays_as_it_is_follows_a_change_of_the_setting():
         server.run_batch(batch)
     assert server.driver.calls == [3, 3, 3, 0, 0, "resume", 3, 3]
     assert server.counts("speculative_steps", "plain_steps", "switches") == [5, 2, 2]
+
+
+@pytest.mark.parametrize(("answer", "share"), [(range(20, 40), 1), (range(100, 120), 0)])
+def test_auto_learns_from_the_answers_of_off_steps_how_much_they_repeat(answer, share):
+    switch = Switch(Settings(auto=True), WIDTHS, graphs=False, lookups=Lookups(has_draft=False))
+    server, reqs = Server(switch=switch), requests(12)
+    for req in reqs:
+        req.origin_input_ids, req.output_ids = list(range(60)), list(answer)
+    server.running_batch.reqs = reqs
+    switch.auto.follow(switch.auto.plan._replace(modes=[0] * len(switch.auto.plan.modes)))
+    for _ in range(7):
+        server.step(reqs)
+    server.launch(reqs)
+    assert server.counts("verified_requests") == [0]
+    assert switch.learner.planner.lookup.share.value == pytest.approx(share, abs=0.17)
 
 
 def test_a_prebuilt_batch_is_no_step():

@@ -12,7 +12,7 @@ import numpy as np
 from specdial.control.arrears import CATCH_UP, CatchUpCost
 from specdial.control.costs import ENOUGH_STEPS, CostModel, Timing
 from specdial.control.launching import LaunchTime
-from specdial.control.lookup_yields import MOVED, LookupYields
+from specdial.control.lookup_yields import LookupYields, Stretch
 from specdial.control.modes import FIRST_TRUST, Lookups, depth_of, drafted_of
 from specdial.control.plan import NO_TRIAL, PLAN_EVERY, SIZES, Plan, range_of
 from specdial.control.reach import ANY_BATCH, Reach
@@ -31,7 +31,6 @@ LONG_STEP = 0.03  # seconds
 EXPLORING = 0.015  # of decode time; the rest of 2% covers errors in a trial's estimated cost
 SAVING_STEPS = 3000  # unspent credit lasts about this long, so a calm spell cannot fund a spree
 PATIENCE = 120  # steps without a trial, after which one may use the credit that is held back
-LOOKUP_PATIENCE = 3 * PATIENCE  # steps without a trial, after which lookup gets one of its own
 URGENT = 0.002  # a trial that promises this share of throughput may use that credit at once
 WORTHLESS = 1e-5  # a trial that promises less is never made
 # A trial may be paid for later. It can borrow a step for each LOAN of gain that it promises, and
@@ -78,6 +77,7 @@ class Planner:
         self.costs = CostModel(widths, drafts_a_block, self.has_draft)
         self.yields = YieldModel(max(*self.drafted, 1))
         self.lookup = LookupYields() if lookups else None
+        self.by_stretch = lookups is not None and lookups.by_stretch
         self.requests = 1
         self.context = FIRST_CONTEXT
         self.drafting = 1.0  # the share of requests that take drafts; the others yield one token
@@ -89,7 +89,6 @@ class Planner:
         self.saved_steps = 0.0  # the number of steps in which the savings were earned
         self.price = 0.0  # seconds that were paid for the last plan's trial
         self.untried = 0  # steps since the last trial
-        self.tried_draft = False  # whether that trial ran the draft
         self.chosen = -1  # the last plan's depth for the load of its time
         self.lacking = math.inf  # the credit that a trial worth making still needs
         self.catch_up = CatchUpCost()
@@ -163,12 +162,13 @@ class Planner:
             return timing
         return Timing(mode, padded, context * requests / padded, seconds)
 
-    def _tokens(self, hope_for_draft: float = 0, hope_for_lookup: float = 0) -> np.ndarray:
-        """For each mode. A hope is a number of standard errors."""
-        tokens = self.yields.tokens(self.drafted, hope_for_draft)
+    def _tokens(self, hope: float = 0, stretch: Stretch = Stretch.MIXED) -> np.ndarray:
+        """For each mode. `hope` raises the draft's acceptance by that many standard errors."""
+        tokens = self.yields.tokens(self.drafted, hope)
         if self.lookup:
+            share = self.lookup.share_in(stretch)
             tokens = [
-                self.lookup.tokens(depth, of_draft if drafted else None, hope_for_lookup)
+                self.lookup.tokens(depth, of_draft if drafted else None, share)
                 for depth, drafted, of_draft in zip(self.depths, self.drafted, tokens, strict=True)
             ]
         return self._with_declining(tokens)
@@ -196,6 +196,9 @@ class Planner:
         """Estimated tokens a second in this mode, over plain decoding's."""
         rates = self._log_rates[:, range_of(requests)]
         return math.exp(rates[self.costs.row[mode]] - rates[0])
+
+    def can_look_up(self, requests: int) -> bool:
+        return bool(self.lookup and requests <= self.ceiling and self._looks_up[range_of(requests)])
 
     def has_timed(self, *modes: int) -> bool:
         return self.costs.timed.issuperset(modes)
@@ -226,6 +229,11 @@ class Planner:
             self.lookup.choose_trust(self.depths[row], self.drafted[row], self.yields.level)
         elif self.lookup:  # Short matches must not hide a draft that has become good again.
             self.lookup.trust = max(self.lookup.trust, FIRST_TRUST)
+        if row and self.by_stretch and self._looks_up[column]:
+            plan = plan._replace(
+                copying_mode=self._best_in(Stretch.COPYING, column),
+                new_mode=self._best_in(Stretch.NEW, column),
+            )
         self.lacking = math.inf
         trial = self._trial(row) if self.requests <= self.ceiling else NO_TRIAL
         before = self.chosen
@@ -239,7 +247,12 @@ class Planner:
             if self.untried < PATIENCE:
                 steps = min(steps, PATIENCE - self.untried)
             rest = int(min(max(steps, rest), LONGEST_REST))
-        return plan._replace(trial_mode=trial, trial_requests=self.requests, rest=rest)
+        return plan._replace(trial_mode=trial, requests=self.requests, rest=rest)
+
+    def _best_in(self, stretch: Stretch, column: int) -> int:
+        """It is never off, since only a verify can tell that the stretch has ended."""
+        rates = np.log(self._tokens(stretch=stretch)) - self._log_seconds[:, column]
+        return self.modes[1 + int((rates - self._barred[:, column])[1:].argmax())]
 
     @property
     def most_debt(self) -> float:
@@ -258,10 +271,9 @@ class Planner:
         if self.launch.is_open(column):  # All that the launch adds to a cost is in doubt.
             added = self._unbounded_rates[:, column] - self._log_rates[:, column]
             doubts = (doubts + added**2 / CAUTION).tolist()
-        # Any speculative step measures lookup, and any pass of the draft measures the draft.
+        # Only a pass of the draft measures the draft. Lookup is measured in any mode.
         if not self.drafted[best]:
-            for_lookup = not best and self._looks_up[column] and self._lookup_needs_trials()
-            hopeful = np.log(self._tokens(1, for_lookup)) - self._log_tokens
+            hopeful = np.log(self._tokens(hope=1)) - self._log_tokens
             doubts = (doubts + hopeful**2).tolist()
         worth = [0.0] * len(self.depths)
         for row, doubt in enumerate(doubts):
@@ -291,16 +303,7 @@ class Planner:
         self.debt += max(seconds[row] - self.credit, 0)
         self.credit = max(self.credit - seconds[row], 0)
         self.untried = 0
-        self.tried_draft = self.drafted[row] > 0
         return self.modes[row]
-
-    def _lookup_needs_trials(self) -> bool:
-        """The draft's trials measure lookup too, and the hope for lookup would crowd them out."""
-        if self.lookup is None:
-            return False
-        has_turn = self.tried_draft and self.lookup.share.value > MOVED
-        overdue = self.untried > LOOKUP_PATIENCE
-        return not self.has_draft or has_turn or self.lookup.moving or overdue
 
     def settle(self, ran: bool) -> None:
         """A trial that never ran, because the load had moved on, is paid back."""

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from specdial.control.arrears import Arrears
 from specdial.control.auto import LONGEST_REST, Planner
 from specdial.control.costs import Timing
+from specdial.control.lookup_yields import LookupTally
 from specdial.control.plan import PLAN_EVERY, AutoPolicy, Plan
 from specdial.control.yields import Tally
 
@@ -19,6 +20,8 @@ class Learner:
         self.steps = 0
         self.trials = 0
         self.on_learning: Callable[[Planner], None] | None = None
+        # Tells a tally what lookup would have accepted, given the length of match that it trusts.
+        self.replay: Callable[[LookupTally, int], None] | None = None
         self.restart()
 
     def restart(self) -> None:
@@ -54,6 +57,8 @@ class Learner:
         self.timings = []
         self.tally = self.planner.new_tally()
         if policy:
+            if self.replay and not tally.lookup.tokens[1] and self.planner.can_look_up(requests):
+                self.replay(tally.lookup, policy.plan.trust)
             self.pool(tally)
             self.planner.settle(ran=policy.trials > self.trials)
             self.trials = policy.trials

@@ -6,6 +6,7 @@ the mode. So steps in any mode tell what the others would yield.
 """
 
 import bisect
+import enum
 import math
 from collections.abc import Sequence
 
@@ -30,6 +31,27 @@ TOKENS_IN_A_STRETCH = 16  # Tokens come in stretches, so so many count as one ob
 # lookup's first guess was right, verified or not, and whether the draft's was. It is a plain tuple,
 # since a step makes one for each request.
 Guess = tuple[int, bool, bool]
+
+
+class Stretch(enum.IntEnum):
+    """What the last verify says of the batch's text. A stretch outlasts a few steps."""
+
+    MIXED = 0
+    COPYING = 1  # Every request accepted all of a trusted match.
+    NEW = 2  # None did.
+
+
+# The least and the most of the share, in each.
+SHARES = {Stretch.MIXED: (0, 1), Stretch.COPYING: (0.8, 1), Stretch.NEW: (0, 0.15)}
+
+
+def stretch_of(depth: int, trust: int, guesses: Sequence[Guess], accepted: list[int]) -> Stretch:
+    copying = (
+        count == depth and guess[0] >= trust for guess, count in zip(guesses, accepted, strict=True)
+    )
+    if next(copying):
+        return Stretch.COPYING if all(copying) else Stretch.MIXED
+    return Stretch.MIXED if depth in accepted and any(copying) else Stretch.NEW
 
 
 def drafts_own(
@@ -107,9 +129,10 @@ class Chance:
         self.weight = max(1.0, min(self.weight, MOST_WEIGHT) * kept) + tried
         self.value += (right - self.value * tried) / self.weight
 
-    def hoped(self, optimism: float) -> float:
-        """Raised by that many standard errors."""
-        return min(self.value + optimism * 0.4 / math.sqrt(self.weight), 0.99)
+    @property
+    def capped(self) -> float:
+        """No run of right guesses goes on for ever."""
+        return min(self.value, 0.99)
 
 
 def run_length(first: float, later: float, guesses: int) -> float:
@@ -125,8 +148,8 @@ class Chain:
         self.first.learn(counts.first[0], counts.first[1], kept)
         self.later.learn(counts.later[0], counts.later[1], kept)
 
-    def tokens(self, depth: int, optimism: float) -> float:
-        return 1 + run_length(self.first.hoped(optimism), self.later.hoped(optimism), depth)
+    def tokens(self, depth: int) -> float:
+        return 1 + run_length(self.first.capped, self.later.capped, depth)
 
 
 class LookupYields:
@@ -155,19 +178,23 @@ class LookupYields:
                 self.lookup_right[index].learn(tally.lookup_right[index], tried, kept)
                 self.draft_right[index].learn(tally.draft_right[index], tried, kept)
 
-    def tokens(self, depth: int, of_the_draft: float | None, optimism: float = 0) -> float:
+    def share_in(self, stretch: Stretch) -> float:
+        """Of the tokens to come, while the batch is in such a stretch."""
+        least, most = SHARES[stretch]
+        return min(max(self.share.capped, least), most)
+
+    def tokens(self, depth: int, of_the_draft: float | None, share: float) -> float:
         """For each request. `of_the_draft` is what a step yields on new text, if the draft runs."""
-        new = self.short.tokens(depth, optimism) if of_the_draft is None else of_the_draft
-        share = self.share.hoped(optimism)
-        return 1 / (share / self.trusted.tokens(depth, optimism) + (1 - share) / new)
+        new = self.short.tokens(depth) if of_the_draft is None else of_the_draft
+        return 1 / (share / self.trusted.tokens(depth) + (1 - share) / new)
 
     def choose_trust(self, depth: int, drafted: int, draft_level: float) -> None:
         """For steps of this mode: the length from which lookup gains most over the draft."""
         self.trust, gain, most = NEVER, 0.0, 0.0
         for index in reversed(range(len(LENGTHS))):
-            ours, drafts = self.lookup_right[index], self.draft_right[index].hoped(0)
+            ours, drafts = self.lookup_right[index], self.draft_right[index].capped
             # A match grows with each right guess, and a draft does well where text repeats.
-            later = math.sqrt(ours.hoped(0) * self.trusted.later.hoped(0))
+            later = math.sqrt(ours.capped * self.trusted.later.capped)
             lookup = run_length(ours.value, later, depth)
             draft = run_length(drafts, math.sqrt(drafts * draft_level), drafted)
             gain += ours.weight * (lookup - draft)

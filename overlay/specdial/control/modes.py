@@ -42,6 +42,7 @@ class Lookups(NamedTuple):
     alone: Collection[int] = ()  # the depths that can do without a pass of the draft
     wider: Collection[int] = ()  # the depths at which the draft can stop early
     requests: float = math.inf  # In a larger batch, lookup guesses nothing.
+    by_stretch: bool = False  # whether one verify's result may choose the next step's mode
 
     def modes(self, depths: Collection[int], full_depth: int) -> list[int]:
         """Those beside the draft's own depths. Each needs trials of its own, so there are few."""

@@ -5,6 +5,7 @@ import math
 from typing import NamedTuple
 
 from specdial.control.arrears import Arrears
+from specdial.control.lookup_yields import Stretch
 from specdial.control.modes import FIRST_TRUST, depth_of, describe, drafted_of
 from specdial.control.policy import Decision, decided
 from specdial.control.reach import ANY_BATCH, Reach, round_sizes
@@ -26,7 +27,7 @@ class Plan(NamedTuple):
     modes: list[int]  # for each of SIZES
     gains: list[int]  # estimated over plain, in percent
     trial_mode: int = NO_TRIAL  # to try once, on the next step
-    trial_requests: int = 0  # if the batch is still about this size
+    requests: int = 0  # The trial and the modes for stretches hold for a batch of about this size.
     catch_up: int = 0  # a draft model's cost for a token, in millionths of a plain step
     rest: int = PLAN_EVERY  # steps until the next plan, unless the load moves
     held: int = 0  # a bit for each of SIZES, set where a ceiling keeps a faster depth away
@@ -34,6 +35,8 @@ class Plan(NamedTuple):
     busiest: int = 0  # the largest batch that has been timed
     compared: int = 0  # a bit for each of SIZES, set where its depth and plain have been timed
     trust: int = FIRST_TRUST  # the shortest match that replaces the draft's guesses
+    copying_mode: int = 0  # in place of the table's in such a stretch, unless it is 0
+    new_mode: int = 0
 
     def encode(self) -> list[int]:
         return [*self.modes, *self.gains, *self[2:]]
@@ -53,6 +56,7 @@ class AutoPolicy:
         self.ceiling = ceiling
         self.limits = reach.limits
         self.trials = 0
+        self.stretch = Stretch.MIXED
         self._trying = NO_TRIAL  # the depth of the step just chosen, if that is a trial
         self._put_off = NO_TRIAL
         self.follow(plan)
@@ -62,6 +66,10 @@ class AutoPolicy:
         self._trial_mode = plan.trial_mode
         self._usual: dict[int, Decision] = {}  # by requests
 
+    def see(self, stretch: Stretch) -> None:
+        if stretch != self.stretch:
+            self.stretch, self._usual = stretch, {}
+
     def decode(self, requests: int) -> Decision:
         no_trial = self._trial_mode == self._put_off == self._trying == NO_TRIAL
         if no_trial and requests in self._usual:  # as on most steps
@@ -70,7 +78,7 @@ class AutoPolicy:
         self._trial_mode = self._trying = self._put_off = NO_TRIAL
         if requests > self.ceiling:
             return decided(0, "batch of {} is above the largest speculative graph", requests)
-        priced = self.plan.trial_requests
+        priced = self.plan.requests
         most = min(priced * TRIAL_GROWN, self.limits.get(depth_of(trial), math.inf))
         if trial != NO_TRIAL and priced * TRIAL_SHRUNK <= requests <= most:
             self.trials += 1
@@ -89,10 +97,16 @@ class AutoPolicy:
 
     def _planned(self, requests: int) -> Decision:
         index = range_of(requests)
-        mode = self.plan.modes[index]
+        mode = usual = self.plan.modes[index]
+        if mode and index == range_of(self.plan.requests):
+            mode = (0, self.plan.copying_mode, self.plan.new_mode)[self.stretch] or usual
         depth = depth_of(mode)
         if requests > self.limits.get(depth, math.inf):  # the last range has no upper end
             return Decision(0, f"batch of {requests} is too large for depth {depth}")
+        if mode != usual:
+            who = "every" if self.stretch is Stretch.COPYING else "no"
+            reason = f"auto expects most from depth {describe(mode)} while {who} request is copying"
+            return Decision(mode, reason)
         if depth:
             known = self.plan.compared >> index & 1
             gain = f"{self.plan.gains[index] / 100}x plain" if known else "most"

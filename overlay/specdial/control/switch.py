@@ -14,7 +14,7 @@ from specdial.control.arrears import Arrears
 from specdial.control.auto import Planner
 from specdial.control.learner import Learner
 from specdial.control.load import UNVERIFIABLE, Load
-from specdial.control.lookup_yields import Guess, drafts_own
+from specdial.control.lookup_yields import Guess, drafts_own, stretch_of
 from specdial.control.modes import FIRST_TRUST, Lookups, depth_of, describe, drafted_of
 from specdial.control.plan import AutoPolicy
 from specdial.control.policy import Decision, FixedPolicy, Policy, SchedulePolicy, ThresholdPolicy
@@ -138,13 +138,16 @@ class Switch:
         else:
             self.policy = ThresholdPolicy(self.threshold_depth, settings.threshold, settings.resume)
 
+    def force(self, policy: Policy) -> None:
+        """For a check. It stands in for the setting's own policy until the next change."""
+        self.policy, self.auto, self.measuring = policy, None, self.watched
+
     @contextlib.contextmanager
     def rehearsing(self) -> Iterator[FixedPolicy]:
         """Steps in this block follow the policy that it yields, and leave no trace."""
         state, counts = dict(vars(self)), asdict(self.counters)
-        self.policy = policy = FixedPolicy(self.full_depth)
-        self.auto = None
-        self.logs = self.watched = self.measuring = False
+        self.logs = self.watched = False
+        self.force(policy := FixedPolicy(self.full_depth))
         try:
             yield policy
         finally:
@@ -297,6 +300,8 @@ class Switch:
             counters.lookup_accepted_tokens += total - own_total
             if self.measuring and guesses is not None:
                 self.learner.tally.lookup.add(depth, drafted, trust, guesses, accepted)
+            if self.auto and guesses and self.lookups.by_stretch:
+                self.auto.see(stretch_of(depth, trust, guesses, accepted))
         if self.logs and own:
             self.acceptance.add(len(own), own_total)
         if self.measuring:

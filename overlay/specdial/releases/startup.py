@@ -143,6 +143,12 @@ class Attachment:
         if group.world_size > 1:
             counts = speaks if self.wiring.has_dp_attention else None
             make_learner = functools.partial(SharedLearner, group=group, counts=counts)
+        lookups = self.driver.lookups
+        # DP ranks see different results, and a draft model pays dearly for each step that it skips.
+        if lookups and not (
+            self.wiring.has_dp_attention or self.driver.upkeep.name == methods.CATCH_UP
+        ):
+            lookups = lookups._replace(by_stretch=True)
         switch = Switch(
             read_settings(self.preview.args),
             plan.widths,
@@ -154,7 +160,7 @@ class Attachment:
             reach=fit.reach(plan, self.preview.target.num_hidden_layers),
             threshold_depth=STOCK_DEPTH if self.preview.own_range else None,
             drafts_a_block=self.method.drafts_a_block,
-            lookups=self.driver.lookups,
+            lookups=lookups,
             full_depth=plan.full_depth,
         )
         for depth, why in self.budget.capture.dropped.items():

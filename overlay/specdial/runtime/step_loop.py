@@ -1,11 +1,14 @@
 """What runs around each step of a scheduler: decides it, hands it to the driver and counts it."""
 
+import random
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from specdial.catalog import methods
 from specdial.control.load import HIDDEN_STATES, IMAGES
+from specdial.control.lookup_yields import LookupTally
 from specdial.control.modes import SKIPPED
+from specdial.control.replay import REQUESTS, replay
 from specdial.control.switch import Switch
 from specdial.runtime import load
 from specdial.runtime.base import (
@@ -66,6 +69,7 @@ class StepLoop:
     context_due: int = field(default=0, init=False)  # the learner's step at which to read it again
 
     def install(self) -> None:
+        self.switch.learner.replay = self._replay
         wrap(self.scheduler, "run_batch", self._run_batch)
         wrap(self.scheduler.draft_worker, "forward_batch_generation", self._forward)
         wrap(self.scheduler, "process_batch_result", self._process)
@@ -126,6 +130,11 @@ class StepLoop:
                 depth=depth, skipped=skipped, mode=mode, cause=cause, trust=trust
             )
             self.driver.prepare(batch)
+
+    def _replay(self, tally: LookupTally, trust: int) -> None:
+        reqs = self.scheduler.running_batch.reqs
+        drawn = random.Random(self.switch.learner.steps).sample(reqs, min(len(reqs), REQUESTS))
+        replay(((req.origin_input_ids, req.output_ids) for req in drawn), tally, trust)
 
     def _forward(self, stock: Forward, batch: Batch, **kwargs: Any) -> Result:
         """Runs on the forward stream, where the clock's events have to be."""

@@ -97,8 +97,7 @@ def _take_turns(switch: Any) -> None:
     if not isinstance(switch.policy, InTurn):
         modes = [mode for mode in switch.modes if mode > SKIPPED] or switch.modes[1:]
         TOTALS["modes"] = len({*modes, switch.full_depth})
-        switch.auto, switch.policy = None, InTurn([0, switch.full_depth, *modes])
-        switch.measuring = switch.watched
+        switch.force(InTurn([0, switch.full_depth, *modes]))
 
 
 def _run_batch(stock: Any, scheduler: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
