@@ -135,7 +135,7 @@ def simulate(
     assert policy is not None
     text = Text(world.profile.repeats, bool(switch.lookups) and not by_acceptance, world.seed)
     other, outcome, previous = AcceptanceOnly(world.depths), Outcome(), 1
-    learner.replay = lambda tally, trust: text.replay(requests, tally, trust)
+    learner.replay = lambda *args: text.replay(switch.requests, *args)
     while outcome.seconds < world.duration and len(outcome.steps) < steps:
         requests, context = world.load(outcome.seconds / world.duration)
         if not requests:

@@ -54,7 +54,7 @@ class _Run:
         self.rng = random.Random(seed)
         self.text = server.text(seed)
         self.switch = server.switch()
-        self.switch.learner.replay = lambda *args: self.text.replay(len(self.running), *args)
+        self.switch.learner.replay = lambda *args: self.text.replay(self.switch.requests, *args)
         mean = min(max(server.profile.acceptance, 0.01), 0.99)
         chances = self.text.draws.beta(AGREEMENT * mean, AGREEMENT * (1 - mean), len(arrivals))
         logs = np.log(chances.clip(1e-9, 1 - 1e-9)).tolist()
