@@ -30,9 +30,14 @@ FORKED = (sys.executable, Path(__file__).with_name("forked_server.py"))
 TEXTS = ("edits", "gsm8k", "humaneval", "mt_bench")
 REPORTED = 56  # The first prompts of each file are reported. `auto` warms up on the others.
 TOKENS = 128  # of an answer, at most
-CHANGING = "changing"
 # For each load: the requests at once, and the prompts that they answer, in turn.
-LOADS = {"1": [(1, 4)], "8": [(8, 12)], "32": [(32, 32)], CHANGING: [(2, 4), (32, 32), (2, 4)]}
+LOADS = {
+    "1": [(1, 4)],
+    "8": [(8, 12)],
+    "32": [(32, 32)],
+    "changing": [(2, 4), (32, 32), (2, 4)],
+    "rising": [(1, 3), (2, 4), (32, 32)],
+}
 
 AUTO = ["--speculative-disable-batch-threshold", "auto"]
 EAGLE = ["--speculative-algorithm", "EAGLE3", "--speculative-draft-model-path", smol.DRAFT]
@@ -94,7 +99,7 @@ class Fleet(dict[str, Timed]):
         self.turns = itertools.count()
 
     def become(self, names: list[str]) -> None:
-        """On a CPU each takes 2 GB, so only the current row's are kept."""
+        """On a CPU each takes 3 GB, so only the current row's are kept."""
         for name in self.keys() - names:
             self.pop(name).server.stop()
         for name in names:
