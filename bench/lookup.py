@@ -79,6 +79,10 @@ def read_prompts(folder: Path, model: Path) -> dict[str, list[Prompt]]:
     def first_turns(name: str) -> list[str]:
         lines = (folder / f"{name}.jsonl").read_text().splitlines()
         turns = [json.loads(line)["turns"][0] for line in lines]
+        if len(turns) <= REPORTED:
+            sys.exit(
+                f"{name}.jsonl needs more than {REPORTED} prompts, to leave some for a warm-up."
+            )
         return [turns[index * 11 % len(turns)] for index in range(len(turns))]  # It mixes topics.
 
     tokenizer = AutoTokenizer.from_pretrained(model)

@@ -4,6 +4,8 @@ from dataclasses import replace
 
 import pytest
 
+from specdial.catalog import methods
+from specdial.control.lookup_yields import Stretch
 from specdial.control.modes import depth_of, drafted_of, mode_of
 from specdial.operating.client import greedy
 from support import families, fleet, gpu_backends, lookups, since, splices
@@ -70,6 +72,13 @@ def test_flipping_between_modes_keeps_the_tokens_and_the_draft_whole(tiny, serve
 
 def test_auto_serves_by_itself(tiny, server, echoing):
     assert run(server, echoing, "auto").tokens == tiny.greedy(echoing)
+
+
+def test_auto_sees_that_a_request_copies_unless_a_draft_model_would_have_to_catch_up(server):
+    one_token = Request(prompts(1)[0], 100, sampling={"logit_bias": {"5": 50}})
+    assert run(server, [one_token], "auto").counters["lookup_accepted_tokens"] > 50
+    catches_up = server.status()["draft_upkeep"] == methods.CATCH_UP
+    assert server.probe("call", lookups.stretch) == (None if catches_up else Stretch.COPYING)
 
 
 def test_grammars_and_penalties_give_plain_answers_under_retraction(tiny, server, echoing):

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 import pytest
 import requests
 
+from specdial.control.lookup_yields import Stretch
 from support import RELEASE, fleet, lookups
 from support.runs import (
     ALWAYS,
@@ -40,6 +41,16 @@ def assert_ranks_share_autos_plan(models, server, **options):
     first, second = server.probe_all("plan")
     assert first == second
     assert server.probe("timed_depths")
+
+
+@pytest.mark.full
+@pytest.mark.skipif(not fleet.LOOKUP, reason="lookup needs 1.0.1")
+def test_tensor_parallel_ranks_follow_a_request_that_copies(tiny):
+    one_token = Request(prompts(1)[0], 100, sampling={"logit_bias": {"5": 50}})
+    with tiny.start("overlap", "--tp-size", 2, threshold="auto") as server:
+        assert run(server, [one_token], "auto").tokens == [[5] * 100]
+        assert server.probe_all("call", lookups.stretch) == [Stretch.COPYING] * 2
+        assert_ranks_share_autos_plan(tiny, server)
 
 
 @pytest.mark.parametrize("worker", ["overlap", *fleet.in_full_only("tree", *fleet.OTHERS)])
@@ -94,6 +105,8 @@ def test_dp_attention(qwen, worker, condition):
         server.assert_on_loopback()
         assert [status["dp_rank"] for status in server.statuses()] == [0, 1]
         assert_ranks_share_autos_plan(qwen, server, **{fleet.RANK_KEY: 1})
+        # Each rank sees its own requests' results, so those must not choose a mode.
+        assert server.probe_all("call", lookups.stretch) == [None, None]
         if fleet.LOOKUP:
             lookups.assert_every_mode(qwen, server, **{fleet.RANK_KEY: 1})
     assert first == second == [True] * len(first)

@@ -84,6 +84,12 @@ def hold(probe, mode):
     switch.force(FixedPolicy(mode))
 
 
+def stretch(probe):
+    """None if `auto` keeps to its table."""
+    switch = probe.attached.switch
+    return switch.auto.stretch if switch.lookups and switch.lookups.by_stretch else None
+
+
 def assert_every_mode(models, server, **options):
     """For any tiny model. A bias confines its answers to three tokens, so that they repeat."""
     few = [5, 17, 60]

@@ -55,7 +55,7 @@ def test_the_schedulers_work_between_steps_counts_but_no_prefill_or_pause_does()
 
 def test_time_saved_is_the_rivals_time_less_our_own():
     ratios = {(3, PLAIN): 2.0, (3, ALWAYS_ON): 1.0, (0, PLAIN): 1.0, (0, ALWAYS_ON): 1.5}
-    books = Books(lambda depth, requests, rival: 0.75 if requests > 8 else ratios[depth, rival])
+    books = Books(lambda depth, requests, rival, _: 0.75 if requests > 8 else ratios[depth, rival])
     books.step(10, 3)
     books.step(4, 0)
     books.step(100, 0, "unverifiable")

@@ -7,6 +7,7 @@ import statistics
 import pytest
 
 from specdial.control.costs import Timing
+from specdial.control.ledger import PLAIN, Ledger
 from specdial.control.load import Load
 from specdial.control.lookup_yields import NEVER, Stretch, stretch_of
 from specdial.control.modes import FIRST_TRUST, Lookups, depth_of, drafted_of
@@ -15,6 +16,7 @@ from specdial.control.settings import Settings
 from specdial.control.switch import Switch
 
 DEPTHS = (1, 2, 3, 5, 7, 15)
+STEPS, PLAIN_STEP = 1200, 0.04
 BESIDE_A_DRAFT = Lookups(alone=DEPTHS, wider=DEPTHS)
 
 
@@ -82,18 +84,21 @@ def test_a_batch_copies_while_every_request_accepts_all_of_a_trusted_match(reque
     assert stretch_of(3, FIRST_TRUST, guesses, [count for _, count in requests]) is stretch
 
 
-def serve_in_stretches(switch):
+def serve_in_stretches(switch, now=None):
     """One request copies for 5 steps in 20, and each verified token costs time.
 
     Returns the usual depth after a step that copied, and after one that did not.
     """
-    depths, copied = ([], []), False
-    for step in range(1200):
+    depths, copied, now = ([], []), False, now or [0.0]
+    for step in range(STEPS):
         mode = switch.decode(Load(1, 1))
         depth = depth_of(mode)
         depths[copied].append(depth)
+        seconds = PLAIN_STEP * (1 + 0.15 * depth)
         if switch.learner.timed:
-            switch.learner.timings.append(Timing(mode, 1, 200, 0.04 * (1 + 0.15 * depth)))
+            switch.learner.timings.append(Timing(mode, 1, 200, seconds))
+        now[0] += seconds
+        switch.ledger.decoded(mode, switch.cause, 1, stretch=switch.stretch)
         copied = step % 20 < 5
         if mode:
             accepted = depth if copied else int(step % 4 == 0)
@@ -109,12 +114,30 @@ def test_auto_goes_wide_while_a_request_copies_and_narrow_when_it_stops():
     switch.auto.follow(switch.auto.plan._replace(trial_mode=NO_TRIAL))
     assert switch.auto.decode(1).mode == new
     switch.verified(new, [new], [(24, True, False)], switch.trust)
-    reason = f"auto expects most from depth {copying} while every request is copying"
+    reason = f"auto expects most from depth {copying} on repeated text"
     assert switch.auto.decode(1) == (copying, reason)
     assert switch.auto.decode(64).mode == switch.auto.plan.modes[range_of(64)] != copying
 
 
-def test_ranks_that_see_different_results_keep_to_the_table():
+def test_a_new_request_ends_the_stretch():
+    switch = auto(Lookups(has_draft=False, by_stretch=True), 15)
+    switch.verified(3, [3], [(24, True, False)])
+    assert switch.stretch is Stretch.COPYING
+    switch.prefill(Load(0, 1))
+    assert switch.stretch is Stretch.MIXED
+
+
+def test_the_time_saved_is_reckoned_for_the_stretch_that_each_step_ran_in():
+    switch, now = auto(Lookups(has_draft=False, by_stretch=True), 15), [0.0]
+    switch.ledger = Ledger(switch.ledger.compare, lambda: now[0])
+    wide, _ = serve_in_stretches(switch, now)
+    plain_seconds = PLAIN_STEP * (STEPS + switch.counters.accepted_tokens)
+    assert 0.5 < switch.status()["seconds_saved_over_plain"] / (plain_seconds - now[0]) < 1
+    gains = {each: switch.ledger.compare(wide, 1, PLAIN, each) for each in Stretch}
+    assert gains[Stretch.COPYING] > 1.4 * gains[Stretch.MIXED] > 1.4 * gains[Stretch.NEW]
+
+
+def test_without_stretches_auto_keeps_to_its_table():
     switch = auto(Lookups(has_draft=False), 15)
     copying, new = serve_in_stretches(switch)
     assert copying == new

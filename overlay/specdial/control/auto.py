@@ -192,9 +192,16 @@ class Planner:
         """The depth that would be fastest if every depth had a graph at this size."""
         return self.depths[int(self._unbounded_rates[:, range_of(requests)].argmax())]
 
-    def gain(self, mode: int, requests: int) -> float:
+    def _rates_in(self, stretch: Stretch, column: int) -> np.ndarray:
+        """Each mode's, as logarithms."""
+        if stretch is Stretch.MIXED or not self._looks_up[column]:
+            return self._log_rates[:, column]
+        rates: np.ndarray = np.log(self._tokens(stretch=stretch)) - self._log_seconds[:, column]
+        return rates
+
+    def gain(self, mode: int, requests: int, stretch: Stretch = Stretch.MIXED) -> float:
         """Estimated tokens a second in this mode, over plain decoding's."""
-        rates = self._log_rates[:, range_of(requests)]
+        rates = self._rates_in(stretch, range_of(requests))
         return math.exp(rates[self.costs.row[mode]] - rates[0])
 
     def can_look_up(self, requests: int) -> bool:
@@ -229,7 +236,7 @@ class Planner:
             self.lookup.choose_trust(self.depths[row], self.drafted[row], self.yields.level)
         elif self.lookup:  # Short matches must not hide a draft that has become good again.
             self.lookup.trust = max(self.lookup.trust, FIRST_TRUST)
-        if row and self.by_stretch and self._looks_up[column]:
+        if row and self.by_stretch:
             plan = plan._replace(
                 copying_mode=self._best_in(Stretch.COPYING, column),
                 new_mode=self._best_in(Stretch.NEW, column),
@@ -251,8 +258,8 @@ class Planner:
 
     def _best_in(self, stretch: Stretch, column: int) -> int:
         """It is never off, since only a verify can tell that the stretch has ended."""
-        rates = np.log(self._tokens(stretch=stretch)) - self._log_seconds[:, column]
-        return self.modes[1 + int((rates - self._barred[:, column])[1:].argmax())]
+        allowed = self._rates_in(stretch, column) - self._barred[:, column]
+        return self.modes[1 + int(allowed[1:].argmax())]
 
     @property
     def most_debt(self) -> float:

@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from specdial.control.lookup_yields import Stretch
 from specdial.control.modes import depth_of
 from specdial.control.status import Times
 
@@ -25,9 +26,9 @@ MOST_UNVALUED = 0.05  # A total that leaves out more of its time than this share
 SETTLE_EVERY = 1.0  # seconds, so that steps are valued by the estimates of their own time
 PAUSE = 0.25  # seconds without a result. A step that is launched after that starts at its launch.
 
-# Takes a depth, a batch size and a rival. Returns the rival's time for the same tokens, as a
-# multiple of that depth's, or None if that is not known.
-Compare = Callable[[int, int, str], float | None]
+# Takes a mode, a batch size, a rival and a stretch of text. Returns the rival's time for the same
+# tokens, as a multiple of that mode's, or None if that is not known.
+Compare = Callable[[int, int, str, Stretch], float | None]
 
 
 @dataclass(slots=True)
@@ -44,13 +45,13 @@ class Saving:
         self.compare = compare
         # Gains and losses are apart, since a counter of Prometheus cannot fall.
         self.compared = self.saved = self.lost = 0.0
-        # Steps wait here, by depth and batch size, until both they and the rival have been timed.
-        self.unvalued: dict[tuple[int, int], float] = defaultdict(float)
+        # Steps wait here, by mode and batch size, until both they and the rival have been timed.
+        self.unvalued: dict[tuple[int, int, Stretch], float] = defaultdict(float)
 
     def settle(self) -> None:
-        for depth, requests in list(self.unvalued):
-            if (ratio := self.compare(depth, requests, self.rival)) is not None:
-                seconds = self.unvalued.pop((depth, requests))
+        for mode, requests, stretch in list(self.unvalued):
+            if (ratio := self.compare(mode, requests, self.rival, stretch)) is not None:
+                seconds = self.unvalued.pop((mode, requests, stretch))
                 self.compared += seconds
                 self.saved += seconds * max(ratio - 1, 0)
                 self.lost += seconds * max(1 - ratio, 0)
@@ -68,7 +69,7 @@ class Ledger:
         self.now = now
         self.spent: dict[tuple[int, str], Spent] = defaultdict(Spent)  # by depth and reason
         self.savings = [Saving(rival, compare) for rival in (PLAIN, ALWAYS_ON)]
-        self._unsettled: dict[tuple[int, str, int], Spent] = defaultdict(Spent)  # by requests too
+        self._unsettled: dict[tuple[int, str, int, Stretch], Spent] = defaultdict(Spent)
         self._since = self._due = now()
         self._last_seconds = 0.0
 
@@ -81,12 +82,19 @@ class Ledger:
     def prefilled(self) -> None:
         self._since = self.now()
 
-    def decoded(self, mode: int, reason: str, requests: int, behind_prefill: bool = False) -> None:
+    def decoded(
+        self,
+        mode: int,
+        reason: str,
+        requests: int,
+        behind_prefill: bool = False,
+        stretch: Stretch = Stretch.MIXED,
+    ) -> None:
         """A result that waited for the launch of a prefill is timed as the step before it."""
         now = self.now()
         if not behind_prefill:
             self._last_seconds = now - self._since
-        spent = self._unsettled[mode, reason, requests]
+        spent = self._unsettled[mode, reason, requests, stretch]
         spent.steps += 1
         spent.seconds += self._last_seconds
         self._since = now
@@ -95,13 +103,13 @@ class Ledger:
 
     def settle(self) -> None:
         """Adds the latest steps to `spent` and `savings`."""
-        for (mode, reason, requests), spent in self._unsettled.items():
+        for (mode, reason, requests, stretch), spent in self._unsettled.items():
             total = self.spent[depth_of(mode), reason]
             total.steps += spent.steps
             total.seconds += spent.seconds
             if reason not in NOT_CHOSEN:
                 for saving in self.savings:
-                    saving.unvalued[mode, requests] += spent.seconds
+                    saving.unvalued[mode, requests, stretch] += spent.seconds
         for saving in self.savings:
             saving.settle()
         self._unsettled.clear()

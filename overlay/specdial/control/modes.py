@@ -12,6 +12,7 @@ from specdial.control.settings import STOCK_DEPTH
 
 SKIPPED = 1000  # A mode has this for each guess that the draft leaves to lookup.
 LONGEST_MATCH = 24  # tokens
+LONGEST_TEXT = 131072  # Of a longer one, lookup reads only the end.
 FIRST_TRUST = 4  # A match of this many tokens replaces the draft's guesses, until more is known.
 
 

@@ -99,14 +99,14 @@ class AutoPolicy:
         index = range_of(requests)
         mode = usual = self.plan.modes[index]
         if mode and index == range_of(self.plan.requests):
-            mode = (0, self.plan.copying_mode, self.plan.new_mode)[self.stretch] or usual
+            own = {Stretch.COPYING: self.plan.copying_mode, Stretch.NEW: self.plan.new_mode}
+            mode = own.get(self.stretch) or usual
         depth = depth_of(mode)
         if requests > self.limits.get(depth, math.inf):  # the last range has no upper end
             return Decision(0, f"batch of {requests} is too large for depth {depth}")
         if mode != usual:
-            who = "every" if self.stretch is Stretch.COPYING else "no"
-            reason = f"auto expects most from depth {describe(mode)} while {who} request is copying"
-            return Decision(mode, reason)
+            text = "repeated" if self.stretch is Stretch.COPYING else "new"
+            return Decision(mode, f"auto expects most from depth {describe(mode)} on {text} text")
         if depth:
             known = self.plan.compared >> index & 1
             gain = f"{self.plan.gains[index] / 100}x plain" if known else "most"
@@ -127,6 +127,7 @@ class AutoPolicy:
             self.trials -= 1
 
     def prefill(self, running: int, admitted: int) -> bool:
+        self.see(Stretch.MIXED)  # Nothing is known of the new requests' text.
         requests = running + admitted
         return requests <= self.ceiling and drafted_of(self.plan.modes[range_of(requests)]) > 0
 

@@ -14,7 +14,7 @@ from specdial.control.arrears import Arrears
 from specdial.control.auto import Planner
 from specdial.control.learner import Learner
 from specdial.control.load import UNVERIFIABLE, Load
-from specdial.control.lookup_yields import Guess, drafts_own, stretch_of
+from specdial.control.lookup_yields import Guess, Stretch, drafts_own, stretch_of
 from specdial.control.modes import FIRST_TRUST, Lookups, depth_of, describe, drafted_of
 from specdial.control.plan import AutoPolicy
 from specdial.control.policy import Decision, FixedPolicy, Policy, SchedulePolicy, ThresholdPolicy
@@ -112,6 +112,11 @@ class Switch:
     def trust(self) -> int:
         """The shortest match that replaces the draft's guesses. It is the same on all ranks."""
         return self.auto.plan.trust if self.auto else FIRST_TRUST
+
+    @property
+    def stretch(self) -> Stretch:
+        """Of text, as the step just decided took it to be."""
+        return self.auto.stretch if self.auto and self.decision.mode else Stretch.MIXED
 
     def _new_planner(self) -> Planner:
         modes = (mode for mode in self.modes if depth_of(mode) in self._chosen)
@@ -329,10 +334,10 @@ class Switch:
 
     def estimated_gain(self) -> float | None:
         """Of the last step's depth over plain decoding, at its batch size."""
-        gain = self._rivals_time(self.decision.mode, self.requests, ledger.PLAIN)
+        gain = self._rivals_time(self.decision.mode, self.requests, ledger.PLAIN, self.stretch)
         return round(gain, 3) if self.cause and gain is not None else None
 
-    def _rivals_time(self, mode: int, requests: int, rival: str) -> float | None:
+    def _rivals_time(self, mode: int, requests: int, rival: str, stretch: Stretch) -> float | None:
         """A mode that was never timed has only a first guess for its cost, so it gives none."""
         other = 0 if rival == ledger.PLAIN else self.threshold_depth
         planner = self.learner.planner
@@ -342,7 +347,7 @@ class Switch:
             return 1.0
         if not planner.has_timed(mode, other):
             return None
-        return planner.gain(mode, requests) / planner.gain(other, requests)
+        return planner.gain(mode, requests, stretch) / planner.gain(other, requests, stretch)
 
     def status(self) -> SwitchStatus:
         settings = self.settings

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from specdial.catalog import methods
+from specdial.control.hindsight import REQUESTS, replay
 from specdial.control.load import HIDDEN_STATES, IMAGES
 from specdial.control.lookup_yields import LookupTally
 from specdial.control.modes import SKIPPED
-from specdial.control.replay import REQUESTS, replay
 from specdial.control.switch import Switch
 from specdial.runtime import load
 from specdial.runtime.base import (
@@ -113,8 +113,10 @@ class StepLoop:
         special = self.shared or now.unverifiable or now.declining
         if not special and driver.upkeep.name != methods.CATCH_UP:
             self.ordinary = list(batch.reqs)
-        cause, trust = switch.cause, switch.trust
-        return Step(depth, False, now, eager, catches_up, declining, cause, skipped, trust, mode)
+        cause, trust, stretch = switch.cause, switch.trust, switch.stretch
+        return Step(
+            depth, False, now, eager, catches_up, declining, cause, skipped, trust, mode, stretch
+        )
 
     def _decide_again(self, batch: Batch) -> None:
         """Most steps have the last one's requests. A call that is saved is a cache miss too."""
@@ -123,11 +125,13 @@ class StepLoop:
         if switch.measuring:
             switch.learner.tally.count(step.load.running, 0)
         switch.ledger.launched()
-        cause, trust = switch.cause, switch.trust if switch.lookups else step.trust
-        if mode != step.mode or cause != step.cause or trust != step.trust:
+        cause, trust, stretch = switch.cause, step.trust, step.stretch
+        if switch.lookups:
+            trust, stretch = switch.trust, switch.stretch
+        if (mode, cause, trust, stretch) != (step.mode, step.cause, step.trust, step.stretch):
             skipped, depth = divmod(mode, SKIPPED)
             self.step = step._replace(
-                depth=depth, skipped=skipped, mode=mode, cause=cause, trust=trust
+                depth=depth, skipped=skipped, mode=mode, cause=cause, trust=trust, stretch=stretch
             )
             self.driver.prepare(batch)
 
@@ -192,7 +196,9 @@ class StepLoop:
         if step.prefill or step is NO_STEP:
             self.switch.ledger.prefilled()
         else:
-            self.switch.ledger.decoded(step.mode, step.cause, step.load.running, self.step.prefill)
+            self.switch.ledger.decoded(
+                step.mode, step.cause, step.load.running, self.step.prefill, step.stretch
+            )
         if verified:
             self._count_verify(step, result)
         if self.metrics:

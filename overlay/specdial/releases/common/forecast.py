@@ -10,13 +10,14 @@ import torch
 from sglang.srt.utils import get_device_memory_capacity
 
 from specdial.catalog import methods
+from specdial.control.modes import LONGEST_TEXT
 from specdial.control.policy import verified_tokens
 from specdial.control.settings import STOCK_DEPTH, STOCK_MAX_BATCH, Settings
 from specdial.releases.common import dispatch, kv_forecast, launch, lookup_flags, shapes
 from specdial.releases.common.preview import Preview
 from specdial.runtime.graphs import fit as graph_fit
 from specdial.runtime.graphs.backend_memory import MIB
-from specdial.runtime.graphs.fit import LONGEST_TEXT, TEXT_ROWS, Pool
+from specdial.runtime.graphs.fit import TEXT_ROWS, Pool
 from specdial.runtime.graphs.memory import Estimate, Setup, estimate
 from specdial.runtime.graphs.plan import GraphPlan, Stock
 from specdial.runtime.upkeep.choice import Facts, choose

@@ -24,7 +24,7 @@ LADDER = (
     *((416, MOST_GRAPHS), (416, 105), (320, 105), (320, 85), (256, 85), (256, 70)),
     *((0, graphs) for graphs in (70, 62, 55, 48, 42, 36, 31, 26, 22, 0)),
 )
-TEXT_ROWS, LONGEST_TEXT = 256, 131072  # requests and tokens of lookup, which take 128 MiB
+TEXT_ROWS = 256  # requests in lookup's table, which take 128 MiB with the longest texts
 TEXT_SHARE = 0.003  # of the KV cache, beyond which lookup keeps only the end of a long text
 LEAST_TEXT = 2048  # tokens
 # Launching a layer's kernels one by one. It is on the high side, so that a step goes without a

@@ -8,7 +8,7 @@ import bisect
 import functools
 from dataclasses import replace
 
-from specdial.control.modes import Lookups, depth_of
+from specdial.control.modes import LONGEST_TEXT, Lookups, depth_of
 from specdial.control.settings import LOOKUP_DEPTHS, OWN_DEPTH, Settings
 from specdial.control.switch import Switch
 from specdial.runtime.graphs import fit
@@ -68,7 +68,7 @@ def _plan(
             widths={**plan.widths, **{depth: depth + 1 for depth in wide}},
             ceilings={**ceilings, **dict.fromkeys(wide, settings.graph_ceiling)},
             wide=frozenset(wide),
-            texts=(fit.TEXT_ROWS, fit.LONGEST_TEXT),
+            texts=(fit.TEXT_ROWS, LONGEST_TEXT),
         )
     if settings.auto:
         plan = fit.limited(plan)

@@ -9,9 +9,9 @@ import functools
 
 import numpy as np
 
+from specdial.control.hindsight import REQUESTS, WINDOW
 from specdial.control.lookup_yields import Guess, LookupTally
 from specdial.control.modes import LONGEST_MATCH, depth_of, drafted_of, mode_of
-from specdial.control.replay import REQUESTS, WINDOW
 
 COPIED, ACCIDENT = 0.92, 0.05  # the chance that lookup's next guess is right
 LONGER = 0.25  # the chance that an accidental match has one more token
@@ -90,7 +90,7 @@ class Text:
         return accepted[start:end], guesses and guesses[start:end]
 
     def replay(self, requests: int, tally: LookupTally, trust: int) -> None:
-        """Stands for `control.replay`, and reads about as many tokens."""
+        """Stands for `control.hindsight`, and reads about as many tokens."""
         depth = WINDOW - 1
         for _ in range(min(requests, REQUESTS)):
             left = WINDOW

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from specdial.control.lookup_yields import LENGTHS, LookupTally
+from specdial.control.modes import LONGEST_TEXT
 
 REQUESTS = 8  # that are read for one plan
 WINDOW = 8  # the tokens at the end of each answer that are guessed again
@@ -20,8 +21,8 @@ def replay(texts: Iterable[Text], tally: LookupTally, trust: int) -> None:
     """Counts verifies by lookup alone over the end of each answer."""
     read = 0
     for prompt, answer in texts:
-        text = _searchable(prompt, answer)
-        end = max(len(text) - WINDOW, len(prompt) + 1)
+        text = _searchable(prompt[-LONGEST_TEXT:], answer[-LONGEST_TEXT:])[-LONGEST_TEXT:]
+        end = len(text) - min(WINDOW, len(answer) - 1)  # A prefill makes the first token.
         while end < len(text):
             matched, source = _longest_match(text, end)
             right = _run(text, source, end) if matched else 0
