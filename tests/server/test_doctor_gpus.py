@@ -23,13 +23,26 @@ def doctor(tiny, *more):
 
 @pytest.mark.parametrize(
     ("name", "largest"),
-    [("H200", 256), pytest.param("b200", 512, marks=pytest.mark.full)],
+    [
+        ("H200", 256),
+        pytest.param("b200", 512, marks=pytest.mark.full),
+        pytest.param("mi355x", 512, marks=pytest.mark.full),
+    ],
 )
 def test_it_plans_for_the_gpu_that_is_named(tiny, name, largest):
     report = json.loads(doctor(tiny, "--json", "--gpu", name))
     gpu = gpus.named(name)
     assert report["gpu"] == {"name": gpu.name, "mebibytes": gpu.mebibytes, "source": "named"}
     assert report["max_running_requests"] == report["graphs"]["batch_sizes"]["0"][-1] == largest
+
+
+@pytest.mark.full
+def test_sglang_takes_an_amd_gpu_for_one():
+    code = "from specdial.tools.doctor import gpus; gpus.pretend('mi355x'); "
+    code += "from sglang.srt.utils import is_cuda, is_gfx95_supported, is_hip; "
+    code += "print(is_cuda(), is_hip(), is_gfx95_supported())"
+    answers = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert answers[-3:] == ["False", "True", "True"]
 
 
 @pytest.mark.full

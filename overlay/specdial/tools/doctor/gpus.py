@@ -17,9 +17,10 @@ from specdial.wrapping import on_import, wrap
 @dataclass(frozen=True)
 class Gpu:
     name: str  # as the driver gives it
-    mebibytes: int  # as nvidia-smi reports them, which is what SGLang reads
+    mebibytes: int  # as nvidia-smi or rocminfo reports them, which is what SGLang reads
     capability: tuple[int, int]
-    cores: int  # streaming multiprocessors
+    cores: int  # streaming multiprocessors, or compute units
+    gfx: str = ""  # the architecture, if it is AMD's
 
     def properties(self) -> SimpleNamespace:
         """As torch gives them. The limits of one core are an H100's: no argument follows them."""
@@ -31,7 +32,8 @@ class Gpu:
             total_memory=self.mebibytes << 20,
             is_integrated=False,
             multi_processor_count=self.cores,
-            warp_size=32,
+            gcnArchName=self.gfx or self.name,
+            warp_size=64 if self.gfx else 32,
             L2_cache_size=50 * 2**20,
             shared_memory_per_block=49152,
             shared_memory_per_block_optin=232448,
@@ -56,12 +58,14 @@ GPUS = {
     "rtx-4090": Gpu("NVIDIA GeForce RTX 4090", 24564, (8, 9), 128),
     "rtx-5090": Gpu("NVIDIA GeForce RTX 5090", 32607, (12, 0), 170),
     "rtx-pro-6000": Gpu("NVIDIA RTX PRO 6000 Blackwell Server Edition", 97887, (12, 0), 188),
+    "mi300x": Gpu("AMD Instinct MI300X", 196592, (9, 4), 304, "gfx942"),
+    "mi355x": Gpu("AMD Instinct MI355X", 294896, (9, 5), 256, "gfx950"),
 }
-CUDA_VERSION = "13.0"  # for a CPU build of torch, which names none
+CUDA_VERSION, ROCM_VERSION = "13.0", "7.2.0"  # for a build of torch that names none
 GPUS_IN_A_NODE = 8
 # Importing these loads the driver or builds kernels, so even an installed one gives way.
-KERNEL_PACKAGES = ("sgl_kernel", "flashinfer")
-# SGLang asks nvidia-smi in one of these, by release.
+KERNEL_PACKAGES = ("sgl_kernel", "flashinfer", "aiter")
+# SGLang asks nvidia-smi or rocminfo in one of these, by release.
 MEMORY_READERS = ("sglang.srt.utils.common", "sglang.srt.utils.device")
 
 
@@ -130,6 +134,7 @@ def pretend(name: str) -> Gpu:
     for variable in ("SPECDIAL_CPU", "SGLANG_USE_CPU_ENGINE"):
         os.environ.pop(variable, None)
     os.environ.update(SGLANG_SKIP_SGL_KERNEL_VERSION_CHECK="1", TORCHDYNAMO_DISABLE="1")
+    os.environ["TVM_FFI_DISABLE_TORCH_C_DLPACK"] = "1"  # For ROCm it would compile on import.
     sys.meta_path.insert(0, _KernelFinder())
     platform.stand_in_for_gpu_packages()
     platform.complete_torchvision()
@@ -138,14 +143,15 @@ def pretend(name: str) -> Gpu:
     import torch._dynamo  # it indexes torch.cuda's functions, which must still be the real ones
 
     vars(torch.cuda).update(queries(gpu.properties()), device_count=lambda: GPUS_IN_A_NODE)
-    torch.version.cuda = torch.version.cuda or CUDA_VERSION
-    torch.version.hip = None
+    torch.version.cuda = None if gpu.gfx else torch.version.cuda or CUDA_VERSION
+    torch.version.hip = (torch.version.hip or ROCM_VERSION) if gpu.gfx else None
     wrap(torch.library, "register_fake", _register_fake)
 
-    def answer_for_nvidia_smi(module: ModuleType) -> None:
-        if "get_nvgpu_memory_capacity" in vars(module):
-            vars(module).update(get_nvgpu_memory_capacity=lambda: float(gpu.mebibytes))
+    def answer_for_the_driver(module: ModuleType) -> None:
+        reader = "get_amdgpu_memory_capacity" if gpu.gfx else "get_nvgpu_memory_capacity"
+        if reader in vars(module):
+            vars(module)[reader] = lambda: float(gpu.mebibytes)
 
     for module in MEMORY_READERS:
-        on_import(module)(answer_for_nvidia_smi)
+        on_import(module)(answer_for_the_driver)
     return gpu
