@@ -9,4 +9,4 @@ def seconds_in_the_savings(probe):
     """The time of all steps that count towards the time saved."""
     ledger = probe.attached.switch.ledger
     ledger.settle()
-    return [each.compared + sum(each.unvalued.values()) for each in ledger.savings]
+    return [each.compared + each.unvalued_seconds for each in ledger.savings]

@@ -15,9 +15,9 @@ from specdial.runtime.lookup.texts import NO_TOKEN
 PROMPT = list(range(100, 160))
 
 
-def tally_of(*texts):
+def tally_of(*texts, span=LONGEST_TEXT):
     tally = LookupTally()
-    hindsight.replay(texts, tally, FIRST_TRUST)
+    hindsight.replay(texts, tally, FIRST_TRUST, span)
     return tally
 
 
@@ -65,7 +65,9 @@ def test_it_reads_any_id_and_sglangs_arrays():
 
 
 def test_it_looks_no_further_back_than_the_device_does():
-    assert tally_of(([*PROMPT, *[1] * LONGEST_TEXT], PROMPT)).tokens == [0, hindsight.WINDOW]
+    text = ([*PROMPT, *[1] * 2048], PROMPT)
+    assert tally_of(text).tokens == [hindsight.WINDOW] * 2
+    assert tally_of(text, span=2048).tokens == [0, hindsight.WINDOW]
 
 
 def test_long_texts_end_the_reading():

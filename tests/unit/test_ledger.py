@@ -25,10 +25,10 @@ class Books(Ledger):
         self.time = 0.0
         super().__init__(compare, lambda: self.time)
 
-    def step(self, seconds, depth=0, reason="threshold", requests=1, behind_prefill=False):
+    def step(self, seconds, depth=0, reason="threshold", requests=1, behind_prefill=False, got=()):
         self.launched()
         self.time += seconds
-        self.decoded(depth, reason, requests, behind_prefill)
+        self.decoded(depth, reason, requests, behind_prefill, got)
 
 
 def test_steps_and_seconds_go_by_depth_and_reason():
@@ -81,7 +81,7 @@ def serve(switch, requests, steps):
             switch.learner.timings.append(Timing(depth, requests, 256, seconds))
         if depth:
             switch.verified(depth, [depth] * requests)
-        books.step(seconds, depth, switch.cause, requests)
+        books.step(seconds, depth, switch.cause, requests, got=[depth] * requests if depth else ())
     return switch.status()
 
 

@@ -2,12 +2,13 @@
 
 import itertools
 import math
+import random
 import statistics
 
 import pytest
 
 from specdial.control.costs import Timing
-from specdial.control.ledger import PLAIN, Ledger
+from specdial.control.ledger import Ledger
 from specdial.control.load import Load
 from specdial.control.lookup_yields import NEVER, Stretch, stretch_of
 from specdial.control.modes import FIRST_TRUST, Lookups, depth_of, drafted_of
@@ -84,12 +85,12 @@ def test_a_batch_copies_while_every_request_accepts_all_of_a_trusted_match(reque
     assert stretch_of(3, FIRST_TRUST, guesses, [count for _, count in requests]) is stretch
 
 
-def serve_in_stretches(switch, now=None):
+def serve_in_stretches(switch):
     """One request copies for 5 steps in 20, and each verified token costs time.
 
     Returns the usual depth after a step that copied, and after one that did not.
     """
-    depths, copied, now = ([], []), False, now or [0.0]
+    depths, copied = ([], []), False
     for step in range(STEPS):
         mode = switch.decode(Load(1, 1))
         depth = depth_of(mode)
@@ -97,8 +98,6 @@ def serve_in_stretches(switch, now=None):
         seconds = PLAIN_STEP * (1 + 0.15 * depth)
         if switch.learner.timed:
             switch.learner.timings.append(Timing(mode, 1, 200, seconds))
-        now[0] += seconds
-        switch.ledger.decoded(mode, switch.cause, 1, stretch=switch.stretch)
         copied = step % 20 < 5
         if mode:
             accepted = depth if copied else int(step % 4 == 0)
@@ -119,22 +118,70 @@ def test_auto_goes_wide_while_a_request_copies_and_narrow_when_it_stops():
     assert switch.auto.decode(64).mode == switch.auto.plan.modes[range_of(64)] != copying
 
 
-def test_a_new_request_ends_the_stretch():
+@pytest.mark.parametrize(
+    "event",
+    [
+        lambda switch: switch.prefill(Load(0, 1)),
+        lambda switch: [switch.change_to(each) for each in (Settings(8), Settings(auto=True))],
+    ],
+    ids=["a new request", "a spell under a threshold"],
+)
+def test_what_ends_a_stretch(event):
     switch = auto(Lookups(has_draft=False, by_stretch=True), 15)
     switch.verified(3, [3], [(24, True, False)])
-    assert switch.stretch is Stretch.COPYING
-    switch.prefill(Load(0, 1))
-    assert switch.stretch is Stretch.MIXED
+    assert switch.auto.stretch is Stretch.COPYING
+    event(switch)
+    assert switch.auto.stretch is Stretch.MIXED
 
 
-def test_the_time_saved_is_reckoned_for_the_stretch_that_each_step_ran_in():
-    switch, now = auto(Lookups(has_draft=False, by_stretch=True), 15), [0.0]
-    switch.ledger = Ledger(switch.ledger.compare, lambda: now[0])
-    wide, _ = serve_in_stretches(switch, now)
-    plain_seconds = PLAIN_STEP * (STEPS + switch.counters.accepted_tokens)
-    assert 0.5 < switch.status()["seconds_saved_over_plain"] / (plain_seconds - now[0]) < 1
-    gains = {each: switch.ledger.compare(wide, 1, PLAIN, each) for each in Stretch}
-    assert gains[Stretch.COPYING] > 1.4 * gains[Stretch.MIXED] > 1.4 * gains[Stretch.NEW]
+def test_the_last_steps_gain_is_for_the_text_that_it_was_chosen_for():
+    switch = auto(Lookups(has_draft=False, by_stretch=True), 15)
+    serve_in_stretches(switch)
+    switch.auto.follow(switch.auto.plan._replace(trial_mode=NO_TRIAL))
+    switch.verified(3, [3], [(24, True, False)], switch.trust)
+    wide = switch.decode(Load(1, 1))
+    gain = switch.estimated_gain()
+    assert gain > 1.4 * switch.learner.planner.gain(wide, 1)
+    switch.verified(wide, [0], [(24, False, False)], switch.trust)
+    assert switch.estimated_gain() == gain
+
+
+def seconds_to_write(switch, copied):
+    """`copied` says of each token whether lookup guesses it."""
+    now, written = 0.0, 24
+    switch.ledger = Ledger(switch.ledger.compare, lambda: now)
+    while written < len(copied):
+        mode = switch.decode(Load(1, 1))
+        seconds = PLAIN_STEP * (1 + 0.1 * mode)
+        if switch.learner.timed:
+            switch.learner.timings.append(Timing(mode, 1, 200, seconds))
+        now += seconds
+        accepted = [*copied[written : written + mode], False].index(False)
+        matched = [*reversed(copied[written - 24 : written]), False].index(False)
+        switch.ledger.decoded(mode, switch.cause, 1, accepted=[accepted] if mode else ())
+        if mode:
+            switch.verified(mode, [accepted], [(matched, copied[written], False)], switch.trust)
+        written += 1 + accepted
+    return now
+
+
+@pytest.mark.parametrize(("repeated", "new"), [(120, 60), (40, 120), (24, 4)])
+def test_the_time_saved_is_near_the_truth_where_text_repeats_in_stretches(repeated, new):
+    rng, copied = random.Random(1), []
+    while len(copied) < 3000:
+        copied += [True] * rng.randint(1, repeated)
+        copied += [rng.random() < 0.2 for _ in range(rng.randint(1, new))]
+    switch = auto(Lookups(has_draft=False, by_stretch=True), 15)
+    switch.threshold_depth, switch.watched = 5, True
+    seconds = []
+    for settings in (Settings(0), Settings(8), Settings(auto=True)):
+        switch.change_to(settings)
+        seconds.append(seconds_to_write(switch, copied))
+    plain, always_on, own = seconds
+    status = switch.status()
+    assert own + status["seconds_saved_over_plain"] == pytest.approx(plain, rel=0.02)
+    assert own + status["seconds_saved_over_always_on"] == pytest.approx(always_on, rel=0.2)
+    assert status["seconds_saved_over_always_on"] > 0
 
 
 def test_without_stretches_auto_keeps_to_its_table():

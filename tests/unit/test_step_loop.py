@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from specdial.control.load import OPT_OUT
+from specdial.control.lookup_yields import Stretch
 from specdial.control.modes import Lookups
 from specdial.control.settings import Settings
 from specdial.control.status import SwitchStatus
@@ -70,7 +71,8 @@ class Driver:
         self.any_parked |= not step.depth
         self.calls.append(step.depth)
         rows = range(len(batch.reqs))
-        return SimpleNamespace(accepted=[0 if row in step.declining else ACCEPTED for row in rows])
+        accepted = [0 if row in step.declining else ACCEPTED for row in rows]
+        return SimpleNamespace(accepted=accepted, specdial_notes=None)
 
     def accepted(self, result):
         return result.accepted
@@ -138,6 +140,8 @@ def test_it_goes_off_above_the_threshold_and_resumes_once():
     assert server.driver.calls == [3, 0, 0, "resume", 3, 3]
     assert server.counts("speculative_steps", "plain_steps", "switches") == [3, 2, 2]
     assert server.counts("verified_requests", "accepted_tokens") == [6, 6 * ACCEPTED]
+    spent = server.switch.ledger.spent
+    assert (spent[3, "threshold"].tokens, spent[0, "threshold"].tokens) == (1 + ACCEPTED, None)
 
 
 def test_a_result_that_comes_a_step_late_is_counted_as_its_own_step():
@@ -204,6 +208,20 @@ def test_auto_learns_from_the_answers_of_off_steps_how_much_they_repeat(answer, 
     server.launch(reqs)
     assert server.counts("verified_requests") == [0]
     assert switch.learner.planner.lookup.share.value == pytest.approx(share, abs=0.17)
+
+
+@pytest.mark.parametrize("joining", [None, Mode.EXTEND, Mode.PREBUILT])
+def test_a_verify_that_is_counted_after_a_request_has_joined_starts_no_stretch(joining):
+    lookups = Lookups(has_draft=False, by_stretch=True)
+    server = Server(switch=Switch(Settings(auto=True), WIDTHS, graphs=False, lookups=lookups))
+    batch, result = server.launch(requests(1))
+    result.accepted, result.next_token_ids = [3], torch.tensor([7, 8, 9, 10])
+    result.specdial_notes = torch.tensor([[24, 7, 0]])
+    joined = server.launch(requests(1), joining) if joining else None
+    server.process_batch_result(batch, result)
+    if joining is Mode.PREBUILT:
+        server.process_batch_result(*joined)
+    assert server.switch.auto.stretch is (Stretch.MIXED if joining else Stretch.COPYING)
 
 
 def test_a_prebuilt_batch_is_no_step():

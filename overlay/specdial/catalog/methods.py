@@ -20,7 +20,7 @@ WHILE_OFF = {
     FILL: "the draft does not run, and a cheap write keeps its KV cache complete",
     KEPT_WARM: "the draft runs on one token in every step, because {}",
     CATCH_UP: "the draft does not run, and reads the text that it missed later",
-    TRIE: "nothing is looked up",
+    TRIE: "nothing is guessed",
     SHARED: "the draft does not run, and has no KV cache of its own",
 }
 

@@ -204,6 +204,11 @@ class Planner:
         rates = self._rates_in(stretch, range_of(requests))
         return math.exp(rates[self.costs.row[mode]] - rates[0])
 
+    def gain_with(self, tokens: float, mode: int, requests: int) -> float:
+        """The same, for a step that is known to have given each request so many tokens."""
+        seconds = self._log_seconds[:, range_of(requests)]
+        return tokens * math.exp(seconds[0] - seconds[self.costs.row[mode]])
+
     def can_look_up(self, requests: int) -> bool:
         return bool(self.lookup and requests <= self.ceiling and self._looks_up[range_of(requests)])
 

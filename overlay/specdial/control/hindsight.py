@@ -8,7 +8,6 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from specdial.control.lookup_yields import LENGTHS, LookupTally
-from specdial.control.modes import LONGEST_TEXT
 
 REQUESTS = 8  # that are read for one plan
 WINDOW = 8  # the tokens at the end of each answer that are guessed again
@@ -17,11 +16,11 @@ MOST_TOKENS = 32_768  # No more texts are read once so many tokens have been.
 Text = tuple[Sequence[int], Sequence[int]]  # a prompt and its answer so far
 
 
-def replay(texts: Iterable[Text], tally: LookupTally, trust: int) -> None:
-    """Counts verifies by lookup alone over the end of each answer."""
+def replay(texts: Iterable[Text], tally: LookupTally, trust: int, span: int) -> None:
+    """Counts verifies by lookup alone over the end of each answer, looking `span` tokens back."""
     read = 0
     for prompt, answer in texts:
-        text = _searchable(prompt[-LONGEST_TEXT:], answer[-LONGEST_TEXT:])[-LONGEST_TEXT:]
+        text = _searchable(prompt[-span:], answer[-span:])[-span:]
         end = len(text) - min(WINDOW, len(answer) - 1)  # A prefill makes the first token.
         while end < len(text):
             matched, source = _longest_match(text, end)

@@ -6,10 +6,9 @@ device, and still follows it, since a result is processed once the device has fi
 
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from specdial.control.lookup_yields import Stretch
 from specdial.control.modes import depth_of
 from specdial.control.status import Times
 
@@ -26,15 +25,28 @@ MOST_UNVALUED = 0.05  # A total that leaves out more of its time than this share
 SETTLE_EVERY = 1.0  # seconds, so that steps are valued by the estimates of their own time
 PAUSE = 0.25  # seconds without a result. A step that is launched after that starts at its launch.
 
-# Takes a mode, a batch size, a rival and a stretch of text. Returns the rival's time for the same
-# tokens, as a multiple of that mode's, or None if that is not known.
-Compare = Callable[[int, int, str, Stretch], float | None]
+# Takes a mode, a batch size, a rival and the tokens that a request got from a step, if they were
+# counted. Returns the rival's time for them, as a multiple of the step's, or None if unknown.
+Compare = Callable[[int, int, str, float | None], float | None]
 
 
 @dataclass(slots=True)
 class Spent:
     steps: int = 0
     seconds: float = 0.0
+    verified: int = 0  # requests
+    accepted: int = 0  # guesses
+
+    def add(self, other: "Spent") -> None:
+        self.steps += other.steps
+        self.seconds += other.seconds
+        self.verified += other.verified
+        self.accepted += other.accepted
+
+    @property
+    def tokens(self) -> float | None:
+        """For each request and step. An off step has no verify, and nor has an idle DP rank."""
+        return 1 + self.accepted / self.verified if self.verified else None
 
 
 class Saving:
@@ -46,19 +58,23 @@ class Saving:
         # Gains and losses are apart, since a counter of Prometheus cannot fall.
         self.compared = self.saved = self.lost = 0.0
         # Steps wait here, by mode and batch size, until both they and the rival have been timed.
-        self.unvalued: dict[tuple[int, int, Stretch], float] = defaultdict(float)
+        self.unvalued: dict[tuple[int, int], Spent] = defaultdict(Spent)
 
     def settle(self) -> None:
-        for mode, requests, stretch in list(self.unvalued):
-            if (ratio := self.compare(mode, requests, self.rival, stretch)) is not None:
-                seconds = self.unvalued.pop((mode, requests, stretch))
+        for (mode, requests), spent in list(self.unvalued.items()):
+            if (ratio := self.compare(mode, requests, self.rival, spent.tokens)) is not None:
+                seconds = self.unvalued.pop((mode, requests)).seconds
                 self.compared += seconds
                 self.saved += seconds * max(ratio - 1, 0)
                 self.lost += seconds * max(1 - ratio, 0)
 
+    @property
+    def unvalued_seconds(self) -> float:
+        return sum(spent.seconds for spent in self.unvalued.values())
+
     def total(self) -> float | None:
         """Since start-up, or None if that is not known."""
-        if sum(self.unvalued.values()) >= MOST_UNVALUED * self.compared:
+        if self.unvalued_seconds >= MOST_UNVALUED * self.compared:
             return None
         return round(self.saved - self.lost, 3)
 
@@ -69,7 +85,7 @@ class Ledger:
         self.now = now
         self.spent: dict[tuple[int, str], Spent] = defaultdict(Spent)  # by depth and reason
         self.savings = [Saving(rival, compare) for rival in (PLAIN, ALWAYS_ON)]
-        self._unsettled: dict[tuple[int, str, int, Stretch], Spent] = defaultdict(Spent)
+        self._unsettled: dict[tuple[int, str, int], Spent] = defaultdict(Spent)
         self._since = self._due = now()
         self._last_seconds = 0.0
 
@@ -88,28 +104,29 @@ class Ledger:
         reason: str,
         requests: int,
         behind_prefill: bool = False,
-        stretch: Stretch = Stretch.MIXED,
+        accepted: Sequence[int] = (),
     ) -> None:
         """A result that waited for the launch of a prefill is timed as the step before it."""
         now = self.now()
         if not behind_prefill:
             self._last_seconds = now - self._since
-        spent = self._unsettled[mode, reason, requests, stretch]
+        spent = self._unsettled[mode, reason, requests]
         spent.steps += 1
         spent.seconds += self._last_seconds
+        if accepted:
+            spent.verified += len(accepted)
+            spent.accepted += sum(accepted)
         self._since = now
         if now >= self._due:
             self.settle()
 
     def settle(self) -> None:
         """Adds the latest steps to `spent` and `savings`."""
-        for (mode, reason, requests, stretch), spent in self._unsettled.items():
-            total = self.spent[depth_of(mode), reason]
-            total.steps += spent.steps
-            total.seconds += spent.seconds
+        for (mode, reason, requests), spent in self._unsettled.items():
+            self.spent[depth_of(mode), reason].add(spent)
             if reason not in NOT_CHOSEN:
                 for saving in self.savings:
-                    saving.unvalued[mode, requests, stretch] += spent.seconds
+                    saving.unvalued[mode, requests].add(spent)
         for saving in self.savings:
             saving.settle()
         self._unsettled.clear()

@@ -43,6 +43,7 @@ class Lookups(NamedTuple):
     alone: Collection[int] = ()  # the depths that can do without a pass of the draft
     wider: Collection[int] = ()  # the depths at which the draft can stop early
     requests: float = math.inf  # In a larger batch, lookup guesses nothing.
+    span: int = LONGEST_TEXT  # the tokens at the end of a text that it reads
     by_stretch: bool = False  # whether one verify's result may choose the next step's mode
 
     def modes(self, depths: Collection[int], full_depth: int) -> list[int]:

@@ -127,7 +127,6 @@ class AutoPolicy:
             self.trials -= 1
 
     def prefill(self, running: int, admitted: int) -> bool:
-        self.see(Stretch.MIXED)  # Nothing is known of the new requests' text.
         requests = running + admitted
         return requests <= self.ceiling and drafted_of(self.plan.modes[range_of(requests)]) > 0
 

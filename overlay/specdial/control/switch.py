@@ -91,6 +91,7 @@ class Switch:
         starts_on = self.policy.prefill(0, 1)
         self.decision = Decision(self.full_depth if starts_on else 0, "no decode step yet")
         self.requests, self.catching_up = 0, False
+        self.stretch = Stretch.MIXED  # of text, as that decision took it to be
         self.cause = ""  # The ledger's name for the reason. Empty until a setting's first step.
 
     @property
@@ -113,11 +114,6 @@ class Switch:
         """The shortest match that replaces the draft's guesses. It is the same on all ranks."""
         return self.auto.plan.trust if self.auto else FIRST_TRUST
 
-    @property
-    def stretch(self) -> Stretch:
-        """Of text, as the step just decided took it to be."""
-        return self.auto.stretch if self.auto and self.decision.mode else Stretch.MIXED
-
     def _new_planner(self) -> Planner:
         modes = (mode for mode in self.modes if depth_of(mode) in self._chosen)
         widths = {mode: self.verifies[depth_of(mode)] for mode in modes}
@@ -135,6 +131,7 @@ class Switch:
         self.auto: AutoPolicy | None = None
         self.measuring = settings.auto or self.watched
         self.learner.restart()
+        self.end_stretch()
         self.policy: Policy
         if settings.auto:
             self.policy = self.auto = self._last_auto
@@ -228,7 +225,7 @@ class Switch:
             self.cause = ledger.BY_BENCH if self.benched else ledger.CATCHING_UP
         self.counters.switches += (decision.depth > 0) != (self.decision.depth > 0)
         self._unlogged += decision.mode != self.decision.mode
-        self.decision = decision
+        self.decision, self.stretch = decision, self._last_auto.stretch
 
     def _policys_cause(self) -> str:
         if self.benched:
@@ -283,8 +280,13 @@ class Switch:
 
     def prefill(self, load: Load) -> bool:
         """Whether this prefill runs the draft."""
+        self.end_stretch()
         speculates = self.policy.prefill(load.running, load.total - load.running)
         return speculates and not load.unverifiable and not load.all_decline
+
+    def end_stretch(self) -> None:
+        """Nothing is known of the text of requests that have just joined."""
+        self._last_auto.see(Stretch.MIXED)
 
     def verified(
         self,
@@ -334,20 +336,26 @@ class Switch:
 
     def estimated_gain(self) -> float | None:
         """Of the last step's depth over plain decoding, at its batch size."""
-        gain = self._rivals_time(self.decision.mode, self.requests, ledger.PLAIN, self.stretch)
-        return round(gain, 3) if self.cause and gain is not None else None
+        mode, planner = self.decision.mode, self.learner.planner
+        if not (self.cause and self.measuring) or (mode and not planner.has_timed(0, mode)):
+            return None
+        return round(planner.gain(mode, self.requests, self.stretch), 3) if mode else 1.0
 
-    def _rivals_time(self, mode: int, requests: int, rival: str, stretch: Stretch) -> float | None:
+    def _rivals_time(
+        self, mode: int, requests: int, rival: str, tokens: float | None
+    ) -> float | None:
         """A mode that was never timed has only a first guess for its cost, so it gives none."""
         other = 0 if rival == ledger.PLAIN else self.threshold_depth
         planner = self.learner.planner
         if not self.measuring:
             return None
-        if mode == other:
+        # A mode that is chosen by stretch meets other text than the rival would, on average.
+        if mode == other and not (tokens and self.auto and planner.by_stretch):
             return 1.0
         if not planner.has_timed(mode, other):
             return None
-        return planner.gain(mode, requests, stretch) / planner.gain(other, requests, stretch)
+        own = planner.gain_with(tokens, mode, requests) if tokens else planner.gain(mode, requests)
+        return own / planner.gain(other, requests)
 
     def status(self) -> SwitchStatus:
         settings = self.settings

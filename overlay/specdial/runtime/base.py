@@ -7,7 +7,6 @@ from typing import Any, NamedTuple, Protocol
 
 from specdial.control.arrears import Arrears
 from specdial.control.load import Load
-from specdial.control.lookup_yields import Stretch
 from specdial.control.modes import FIRST_TRUST, Lookups
 from specdial.control.status import Counters
 from specdial.runtime.graphs.capture import Capture
@@ -38,7 +37,6 @@ class Step(NamedTuple):
     skipped: int = 0  # of its guesses, those that the draft leaves to lookup
     trust: int = FIRST_TRUST  # the shortest match that replaces the draft's guesses
     mode: int = 0  # its depth and skipped guesses, as the switch numbers them
-    stretch: Stretch = Stretch.MIXED  # by which the ledger values it
 
     @property
     def drafted(self) -> int:

@@ -113,10 +113,8 @@ class StepLoop:
         special = self.shared or now.unverifiable or now.declining
         if not special and driver.upkeep.name != methods.CATCH_UP:
             self.ordinary = list(batch.reqs)
-        cause, trust, stretch = switch.cause, switch.trust, switch.stretch
-        return Step(
-            depth, False, now, eager, catches_up, declining, cause, skipped, trust, mode, stretch
-        )
+        cause, trust = switch.cause, switch.trust
+        return Step(depth, False, now, eager, catches_up, declining, cause, skipped, trust, mode)
 
     def _decide_again(self, batch: Batch) -> None:
         """Most steps have the last one's requests. A call that is saved is a cache miss too."""
@@ -125,20 +123,20 @@ class StepLoop:
         if switch.measuring:
             switch.learner.tally.count(step.load.running, 0)
         switch.ledger.launched()
-        cause, trust, stretch = switch.cause, step.trust, step.stretch
-        if switch.lookups:
-            trust, stretch = switch.trust, switch.stretch
-        if (mode, cause, trust, stretch) != (step.mode, step.cause, step.trust, step.stretch):
+        cause, trust = switch.cause, switch.trust if switch.lookups else step.trust
+        if (mode, cause, trust) != (step.mode, step.cause, step.trust):
             skipped, depth = divmod(mode, SKIPPED)
             self.step = step._replace(
-                depth=depth, skipped=skipped, mode=mode, cause=cause, trust=trust, stretch=stretch
+                depth=depth, skipped=skipped, mode=mode, cause=cause, trust=trust
             )
             self.driver.prepare(batch)
 
     def _replay(self, tally: LookupTally, trust: int) -> None:
         reqs = self.scheduler.running_batch.reqs
         drawn = random.Random(self.switch.learner.steps).sample(reqs, min(len(reqs), REQUESTS))
-        replay(((req.origin_input_ids, req.output_ids) for req in drawn), tally, trust)
+        texts = ((req.origin_input_ids, req.output_ids) for req in drawn)
+        if lookups := self.switch.lookups:
+            replay(texts, tally, trust, lookups.span)
 
     def _forward(self, stock: Forward, batch: Batch, **kwargs: Any) -> Result:
         """Runs on the forward stream, where the clock's events have to be."""
@@ -193,21 +191,23 @@ class StepLoop:
                 self.proposed.expect(step, batch.reqs)
             self.proposed.add_batch(len(batch.reqs))
         stock(batch, result)
+        accepted = self.driver.accepted(result) if verified else []
         if step.prefill or step is NO_STEP:
             self.switch.ledger.prefilled()
         else:
             self.switch.ledger.decoded(
-                step.mode, step.cause, step.load.running, self.step.prefill, step.stretch
+                step.mode, step.cause, step.load.running, self.step.prefill, accepted
             )
         if verified:
-            self._count_verify(step, result)
+            self._count_verify(step, result, accepted)
+        if self.step.prefill or step is NO_STEP:  # Under overlap, that verify came before it.
+            self.switch.end_stretch()
         if self.metrics:
             reqs = batch.reqs  # an idle DP rank has none, step after step
             ends = bool(reqs) and reqs[-1].finished() and all(req.finished() for req in reqs)
             self.metrics.publish(ends)
 
-    def _count_verify(self, step: Step, result: Result) -> None:
-        accepted = self.driver.accepted(result)
+    def _count_verify(self, step: Step, result: Result, accepted: list[int]) -> None:
         notes = result.specdial_notes if self.switch.lookups else None
         guesses = None if notes is None else read_notes(notes, result.next_token_ids)
         if step.declining:  # They say nothing of the guesses.

@@ -99,7 +99,8 @@ class BaseDriver(ABC):
         if self.lookup is None:
             return None
         depths = [depth for depth in self.depths.widths if depth]
-        return self._lookups(depths)._replace(requests=len(self.lookup.texts.table))
+        texts = self.lookup.texts
+        return self._lookups(depths)._replace(requests=len(texts.table), span=texts.span)
 
     def _lookups(self, depths: list[int]) -> Lookups:
         return Lookups()
