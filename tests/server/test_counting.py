@@ -16,6 +16,8 @@ pytestmark = [
 
 GIB = 1 << 30
 QWEN = LAUNCHES["qwen3-8b-eagle3"]
+# A plain server leaves out the MTP layer. In this small model, that layer's experts are 4% of it.
+UNLOADED = {"nemotron-30b-plain": 128 * 2 * 2688 * 1856 * 2}  # experts, matrices, shape, bfloat16
 
 
 def allocate_and_free(scheduler):
@@ -118,7 +120,8 @@ def test_stock_speculation_starts_with_all_of_the_checkpoint(name):
     launch = LAUNCHES[name]
     stock = count(launch, STOCK)
     assert stock.started, stock.log
-    share = (launch.model.size + (launch.draft.size if launch.draft else 0)) / launch.ranks
+    size = launch.model.size + (launch.draft.size if launch.draft else 0)
+    share = (size - UNLOADED.get(name, 0)) / launch.ranks
     assert 0.97 * share <= stock.weights <= 1.3 * share
     assert stock.pool and stock.kv_tokens and stock.target_graphs
     assert stock.reserve == 0
