@@ -106,11 +106,6 @@ def test_the_real_model_switches_through_flash_attention(smol, worker):
     assert switched.accepted / switched.total("spec_verify_ct") > 0.7
 
 
-def keep_to_the_table(probe):
-    """A plan's modes for stretches of text would replace the depths that the test puts there."""
-    probe.attached.switch.learner.planner.by_stretch = False
-
-
 @pytest.mark.parametrize("worker", fleet.in_full_only("overlap"))
 def test_the_real_model_runs_each_of_autos_depths_through_flash_attention(smol, worker):
     depths = [7, 0, 1, 5, 2, 3]
@@ -121,7 +116,6 @@ def test_the_real_model_runs_each_of_autos_depths_through_flash_attention(smol, 
         assert sorted(server.probe("graphs")) == sorted(depths) + [15] * bool(fleet.LOOKUP)
         short = [Request(request.prompt, 12) for request in requests]
         by_itself = run(server, short, "auto")
-        server.probe("call", keep_to_the_table)
         server.probe("call", gpu_path.plan_depths_in_turn, depths)
         steered = run(server, requests, "auto")
         assert server.status()["reason"].startswith("auto expects")

@@ -167,6 +167,7 @@ def plan_depths_in_turn(probe, depths, steps=3):
     """What `auto` would choose depends on the clock, so its next plans name these depths."""
     turns, learner = itertools.cycle(depths), probe.attached.switch.learner
     learner.rest = steps
+    learner.planner.by_stretch = False  # or its modes for stretches would replace these depths
 
     def share(stock, plan):
         table = [next(turns)] * len(plan.modes)
