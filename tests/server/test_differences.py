@@ -60,6 +60,36 @@ def test_a_request_has_a_plain_servers_context(tiny, worker, server, plain):
     assert ours[0] == 400
 
 
+@pytest.mark.parametrize("worker", fleet.EVERY_WORKER)
+def test_eagle_reuses_a_cached_prompt_as_on_a_plain_server(tiny, worker, server):
+    lost = "computed again" in listed(tiny, worker)
+    assert not (lost and since("1.0.1"))
+    (prompt,) = prompts(1, seed=2, shortest=40, longest=40)
+    request = [Request(prompt, 20)]
+    fresh = run(server, request, ALWAYS)
+    for first, second in ((0, 0), (0, ALWAYS), (ALWAYS, 0)):
+        run(server, request, first)
+        hit = run(server, request, second, flush=False)
+        assert hit.total("cached_tokens") == 39 - lost
+        assert hit.tokens == tiny.greedy(request)
+        assert hit.accepted == (fresh.accepted if second else 0)
+
+
+@pytest.mark.skipif(not since("1.0.1"), reason="earlier releases reuse one token less")
+@pytest.mark.parametrize("worker", ["overlap"])
+def test_input_logprobs_limit_the_reuse_as_on_a_plain_server(server, plain):
+    (prompt,) = prompts(1, seed=2, shortest=40, longest=40)
+    body = {"input_ids": prompt, "sampling_params": greedy(4), "return_logprob": True}
+    for start in (0, 1, 20, 39):
+        twice = []
+        for each in (server, plain):
+            each.flush_cache()
+            each.call("/generate", body)
+            twice.append(each.call("/generate", {**body, "logprob_start_len": start})["meta_info"])
+        assert not list(replies.differences(*(meta["input_token_logprobs"] for meta in twice)))
+        assert [meta["cached_tokens"] for meta in twice] == [start, start]
+
+
 @pytest.mark.full
 @pytest.mark.parametrize("backend", ["fa3", "flashinfer"])
 def test_the_deeper_chain_of_auto_takes_none_of_the_context(tmp_path, backend):

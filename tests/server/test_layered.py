@@ -60,6 +60,7 @@ def assert_switches(server, expected, off_mode="DECODE", graphs=False, **options
         assert layered.odds_gap(seen, whole) < 1e-3, "the draft's cache differs"
         steps += lower.steps
     assert run(server, WAVE, Flip(0.5), **options).tokens == expected
+    assert run(server, WAVE, THRESHOLD, flush=False, **options).tokens == expected  # all cached
     if graphs:
         assert all(step["graph"] for step in steps)
         assert "can't use cuda graph for draft extend" not in server.log

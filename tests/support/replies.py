@@ -15,7 +15,7 @@ from support import families, fleet
 # Names, times, and the figures of speculation itself, which a plain server does not have.
 VOLATILE = re.compile(
     r"(.*_)?(id|ts|time|latency|duration|throughput)|created|.*_at|sequence_number|spec_.*"
-    r"|cached_tokens.*|cache_read_input_tokens"  # EAGLE computes one more token of a cached prompt
+    r"|cached_tokens.*|cache_read_input_tokens"  # EAGLE's cache holds one token less of a text
 )
 KEPT = re.compile(r"(.*_)?token_id")
 # In a stream of OpenAI's kind each event has a piece of these.

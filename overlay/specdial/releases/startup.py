@@ -29,6 +29,7 @@ from specdial.runtime.live import LOCAL_BROADCAST, LiveControl
 from specdial.runtime.load import SharedLoad
 from specdial.runtime.ranks import SharedLearner
 from specdial.runtime.reports.metrics import Metrics
+from specdial.runtime.requests import prefixes
 from specdial.runtime.requests.accept_rates import ProposedDrafts
 from specdial.runtime.requests.hidden import FinalStates
 from specdial.runtime.requests.sampling import SamplingGuard
@@ -107,6 +108,8 @@ class Attachment:
     def self_check(self) -> None:
         """Once the scheduler is whole, before it takes a request: proves each kind of step."""
         scheduler, switch, group = self.scheduler, self.switch, self.wiring.group
+        if self.release.since("1.0.1"):  # The radix cache is built after the step loop.
+            prefixes.reuse_whole(scheduler.tree_cache)
         rehearsal = adapters.rehearsal(self.release.version)
         checker = Checker(scheduler, self.budget, switch, self.driver, group, rehearsal)
         self.verdict = checker.verdict()
