@@ -61,9 +61,9 @@ def test_a_request_has_a_plain_servers_context(tiny, worker, server, plain):
 
 
 @pytest.mark.parametrize("worker", fleet.EVERY_WORKER)
-def test_eagle_reuses_a_cached_prompt_as_on_a_plain_server(tiny, worker, server):
-    lost = "computed again" in listed(tiny, worker)
-    assert not (lost and since("1.0.1"))
+def test_eagle_reuses_a_repeated_prompt_as_on_a_plain_server(tiny, worker, server):
+    lost = not since("1.0.1")
+    assert f"a {'cached' if lost else 'partly cached'} prompt" in listed(tiny, worker)
     (prompt,) = prompts(1, seed=2, shortest=40, longest=40)
     request = [Request(prompt, 20)]
     fresh = run(server, request, ALWAYS)
@@ -73,6 +73,8 @@ def test_eagle_reuses_a_cached_prompt_as_on_a_plain_server(tiny, worker, server)
         assert hit.total("cached_tokens") == 39 - lost
         assert hit.tokens == tiny.greedy(request)
         assert hit.accepted == (fresh.accepted if second else 0)
+    partly = run(server, [Request([*prompt[:30], prompt[30] + 1, 5], 4)], 0, flush=False)
+    assert partly.total("cached_tokens") == 29
 
 
 @pytest.mark.skipif(not since("1.0.1"), reason="earlier releases reuse one token less")

@@ -37,6 +37,12 @@ def test_it_plans_for_the_gpu_that_is_named(tiny, name, largest):
 
 
 @pytest.mark.full
+def test_it_plans_with_amds_own_kernels(tiny, monkeypatch):
+    monkeypatch.setenv("SGLANG_USE_AITER", "1")
+    assert json.loads(doctor(tiny, "--json", "--gpu", "mi300x"))["ok"]
+
+
+@pytest.mark.full
 def test_sglang_takes_an_amd_gpu_for_one():
     code = "from specdial.tools.doctor import gpus; gpus.pretend('mi355x'); "
     code += "from sglang.srt.utils import is_cuda, is_gfx95_supported, is_hip; "

@@ -210,17 +210,16 @@ def test_auto_learns_from_the_answers_of_off_steps_how_much_they_repeat(answer, 
     assert switch.learner.planner.lookup.share.value == pytest.approx(share, abs=0.17)
 
 
-@pytest.mark.parametrize("joining", [None, Mode.EXTEND, Mode.PREBUILT])
+@pytest.mark.parametrize("joining", [None, Mode.EXTEND])
 def test_a_verify_that_is_counted_after_a_request_has_joined_starts_no_stretch(joining):
     lookups = Lookups(has_draft=False, by_stretch=True)
     server = Server(switch=Switch(Settings(auto=True), WIDTHS, graphs=False, lookups=lookups))
     batch, result = server.launch(requests(1))
     result.accepted, result.next_token_ids = [3], torch.tensor([7, 8, 9, 10])
     result.specdial_notes = torch.tensor([[24, 7, 0]])
-    joined = server.launch(requests(1), joining) if joining else None
+    if joining:
+        server.launch(requests(1), joining)
     server.process_batch_result(batch, result)
-    if joining is Mode.PREBUILT:
-        server.process_batch_result(*joined)
     assert server.switch.auto.stretch is (Stretch.MIXED if joining else Stretch.COPYING)
 
 

@@ -109,7 +109,7 @@ class Attachment:
         """Once the scheduler is whole, before it takes a request: proves each kind of step."""
         scheduler, switch, group = self.scheduler, self.switch, self.wiring.group
         if self.release.since("1.0.1"):  # The radix cache is built after the step loop.
-            prefixes.reuse_whole(scheduler.tree_cache)
+            prefixes.reuse_whole(scheduler.tree_cache, self.preview.args)
         rehearsal = adapters.rehearsal(self.release.version)
         checker = Checker(scheduler, self.budget, switch, self.driver, group, rehearsal)
         self.verdict = checker.verdict()

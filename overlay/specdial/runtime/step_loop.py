@@ -200,7 +200,7 @@ class StepLoop:
             )
         if verified:
             self._count_verify(step, result, accepted)
-        if self.step.prefill or step is NO_STEP:  # Under overlap, that verify came before it.
+        if self.step.prefill:  # Under overlap, that verify came before it.
             self.switch.end_stretch()
         if self.metrics:
             reqs = batch.reqs  # an idle DP rank has none, step after step

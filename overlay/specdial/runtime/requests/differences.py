@@ -22,8 +22,9 @@ def differences(release: str, args: Any, switches: bool = False) -> list[str]:
     found, since, reserved = [], RELEASES[release].since, reserved_tokens(args)
     if reserved and not switches:
         found.append(f"a request's prompt and answer have {reserved} tokens less of the context")
-    if reserved and not (switches and since("1.0.1")):
-        found.append("one more token of a cached prompt is computed again")
+    if reserved:
+        cached = "partly cached" if switches and since("1.0.1") else "cached"
+        found.append(f"one more token of a {cached} prompt is computed again")
     if switches and since("0.5.12"):
         found.append("scoring several positions in one pass is rejected")
     if since("0.5.19"):  # earlier releases have neither

@@ -65,6 +65,7 @@ CUDA_VERSION, ROCM_VERSION = "13.0", "7.2.0"  # for a build of torch that names 
 GPUS_IN_A_NODE = 8
 # Importing these loads the driver or builds kernels, so even an installed one gives way.
 KERNEL_PACKAGES = ("sgl_kernel", "flashinfer", "aiter")
+CALLED_ON_IMPORT = ("is_arch_support_pdl", "get_hip_quant")  # of their functions, by SGLang
 # SGLang asks nvidia-smi or rocminfo in one of these, by release.
 MEMORY_READERS = ("sglang.srt.utils.common", "sglang.srt.utils.device")
 
@@ -101,8 +102,8 @@ class _Kernels(ModuleType):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)
-        if name == "is_arch_support_pdl":  # SGLang calls it while it is imported
-            return lambda: False
+        if name in CALLED_ON_IMPORT:
+            return lambda *args: False
         return platform.absent(f"{self.__name__}.{name}")
 
 
