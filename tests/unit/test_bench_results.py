@@ -14,7 +14,7 @@ from specdial.tools.simulation.measured import read_table
 from specdial.tools.simulation.profiles import Profile, accept_length
 
 ROOT = Path(__file__).parents[2]
-STORED = [ROOT / "tests/support/bench-result-format-1.json", *sorted(ROOT.glob("bench/results/*"))]
+STORED = sorted([*ROOT.glob("tests/support/bench-result-*.json"), *ROOT.glob("bench/results/*")])
 SERVER = Profile("server", 10, 0.5, 4, 0.4, 0.6)
 
 
