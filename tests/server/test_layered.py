@@ -60,7 +60,9 @@ def assert_switches(server, expected, off_mode="DECODE", graphs=False, **options
         assert layered.odds_gap(seen, whole) < 1e-3, "the draft's cache differs"
         steps += lower.steps
     assert run(server, WAVE, Flip(0.5), **options).tokens == expected
-    assert run(server, WAVE, THRESHOLD, flush=False, **options).tokens == expected  # all cached
+    again = run(server, WAVE, THRESHOLD, flush=False, **options)
+    assert (again.tokens, again.modes) == (expected, [True, False, True])
+    assert again.accepted > 0
     if graphs:
         assert all(step["graph"] for step in steps)
         assert "can't use cuda graph for draft extend" not in server.log
@@ -70,6 +72,8 @@ def test_mimo_with_graphs_lookup_and_an_update(mimo, tmp_path):
     flags = [*EAGLE, *GRAPHS, *fleet.LOOKUP]
     with mimo.start("overlap", *flags, environment=fleet.GRAPHS, threshold=EVERY_DEPTH) as server:
         assert_switches(server, mimo.expected, graphs=True)
+        repeated = run(server, WAVE, THRESHOLD, flush=False)
+        assert repeated.total("cached_tokens") == sum(len(each.prompt) - 1 for each in WAVE)
         layered.assert_looks_up(server)
         update = layered.mimo_v2(tmp_path)
         families.edit(shutil.copytree(mimo.target, update / "draft"), layered.scale_mixers)
